@@ -1,0 +1,1 @@
+"""From a framework to the IR."""

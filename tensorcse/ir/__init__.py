@@ -1,0 +1,1 @@
+"""The intermediate representation, which knows no framework."""

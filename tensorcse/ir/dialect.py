@@ -1,0 +1,142 @@
+"""The questions that passes ask about an operator. Every default is the safe answer."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tensorcse.ir.constants import Array
+from tensorcse.ir.facts import Facts
+from tensorcse.ir.forms import Form
+from tensorcse.ir.program import Atom, Attrs, Binding, Body, Var
+from tensorcse.ir.types import Type
+
+
+class Permit(enum.Flag):
+    """What may be done to a binding."""
+
+    NONE = 0
+    MERGE = enum.auto()
+    """Use the result of an equal, earlier binding in its place."""
+    DELETE = enum.auto()
+    """Drop it when nothing reads its results."""
+    DUPLICATE = enum.auto()
+    """Run it again and get the same results."""
+    HOIST = enum.auto()
+    """Move it to an earlier place. Where it might not have run, `cannot_fail` must hold too."""
+    PURE = MERGE | DELETE | DUPLICATE | HOIST
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Runs its first body if `condition` holds, else its second. They take only captures."""
+
+    condition: Atom
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """Runs its bodies any number of times; `entered` says that each runs at least once."""
+
+    entered: bool
+
+
+Control = Branch | Loop
+
+
+class Emitter(Protocol):
+    """Where a dialect puts the bindings that it builds."""
+
+    @property
+    def facts(self) -> Facts: ...
+
+    def emit(self, op: str, operands: Sequence[Atom | None], attrs: Attrs | None = None) -> Atom:
+        """Add a binding with one result, and return that or an equal value."""
+
+    def producer(self, atom: Atom | None) -> Binding | None:
+        """The binding that made `atom`, if its operands still hold what it read."""
+
+
+class Dialect:
+    """One instance serves one module. Questions are about the operator alone, not its bodies."""
+
+    name = ""
+    settings: Attrs = {}  # noqa: RUF012 - never mutated
+    """The keyword arguments that make an equal dialect, for the text form."""
+    observable_storage = False
+    """Whether a program or its caller can tell two equal tensors apart, by writing to one."""
+
+    def permits(self, binding: Binding) -> Permit:
+        return Permit.NONE
+
+    def cannot_fail(self, binding: Binding) -> bool:
+        """Whether it succeeds on all operands of its types."""
+        return False
+
+    def writes(self, binding: Binding) -> Sequence[Atom]:
+        """The operands whose storage it may change."""
+        return list(binding.uses()) if self.observable_storage else ()
+
+    def is_barrier(self, binding: Binding) -> bool:
+        """Whether it may change what later operators do in some other way, as a mode does."""
+        return self.observable_storage
+
+    def aliases(self, binding: Binding) -> Sequence[Atom]:
+        """The operands whose storage a result may share."""
+        return list(binding.uses())
+
+    def infer(self, binding: Binding, facts: Facts) -> Sequence[Type] | None:
+        """The type of each result, or None to keep those it has."""
+        return None
+
+    def canonical_attrs(self, binding: Binding) -> Attrs:
+        """Attributes in one spelling, for comparing: no defaults, no negative axes."""
+        return binding.attrs
+
+    def swapped(self, binding: Binding) -> str | None:
+        """The operator that gives the same result from the two operands exchanged."""
+        return None
+
+    def optional_result(self, binding: Binding, index: int) -> bool:
+        """Whether that result can be asked for or left out without changing the others."""
+        return False
+
+    def form(self, binding: Binding, facts: Facts) -> Form | None:
+        return None
+
+    def build(self, form: Form, out: Emitter) -> Atom | None:
+        """Emit `form` as one operator, or return None if that cannot be done."""
+        return None
+
+    def rewriter(self) -> Callable[[Binding, Emitter], Sequence[Atom] | None] | None:
+        """This dialect's own rules, made anew for each sweep over a module.
+
+        They return simpler values that are equal to a pure binding's results.
+        """
+        return None
+
+    def evaluator(self, binding: Binding) -> Callable[[Sequence[Array | None]], Array] | None:
+        """A function that gives the one result exactly as the runtime does, or raises."""
+        return None
+
+    def control(self, binding: Binding) -> Control | None:
+        """How its bodies run. Without an answer they are simplified apart from their callers."""
+        return None
+
+    def type_params(self, binding: Binding, body: Body, params: Sequence[Var]) -> None:
+        """Give a loop body's own parameters the types that hold in every iteration."""
+
+
+def permits(dialect: Dialect, binding: Binding, cache: dict[object, Permit]) -> Permit:
+    """What the operator and everything in its bodies allow. `cache` is keyed by function."""
+    allowed = dialect.permits(binding)
+    for body in binding.bodies:
+        if body.function not in cache:
+            inner = Permit.PURE
+            for nested in body.function.bindings:
+                inner &= permits(dialect, nested, cache)
+            cache[body.function] = inner
+        allowed &= cache[body.function]
+    return allowed

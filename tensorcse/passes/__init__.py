@@ -1,0 +1,1 @@
+"""Rewrites of the IR, each written once for every dialect."""

@@ -1,0 +1,30 @@
+"""The fixpoint: share everything that is provably equal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tensorcse.ir.constants import ConstantPool
+from tensorcse.ir.program import Module
+from tensorcse.passes.folding import fold_weights
+from tensorcse.passes.lifting import lift
+from tensorcse.passes.sweep import Changes, sweep
+
+MAX_SWEEPS = 32
+"""Real models settle in two to four. Stopping early loses savings, never correctness."""
+
+
+def simplify(module: Module, after_pass: Callable[[Module], object] = lambda _: None) -> Changes:
+    """Rewrite `module` in place, and leave every value typed and every function closed."""
+    pool, changes = ConstantPool(), Changes()
+    lift(module)
+    after_pass(module)
+    for _ in range(MAX_SWEEPS):
+        before = changes.total()
+        sweep(module.main, module.dialect, pool, changes)
+        after_pass(module)
+        folded = fold_weights(module, pool)
+        after_pass(module)
+        if not folded and changes.total() == before:
+            break
+    return Changes(+changes.merged, +changes.simplified, +changes.hoisted)

@@ -1,0 +1,1 @@
+"""Running and measuring models, and every use of a private API of a runtime."""
