@@ -60,6 +60,10 @@ class Function:
     origin: Any = None
 
 
+CALLEE = "callee"
+"""The role of a named function that a binding calls on its operands."""
+
+
 @dataclass(eq=False, slots=True)
 class Body:
     """A function that a binding runs, in a role such as "then_branch".

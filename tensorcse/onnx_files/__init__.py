@@ -1,0 +1,1 @@
+"""ONNX models on disk, read and written without holding their weights."""

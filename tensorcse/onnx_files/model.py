@@ -1,0 +1,37 @@
+"""An ONNX model whose large tensors are handles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnx import ModelProto, TensorProto
+
+from tensorcse.ir.constants import Data
+
+_PAYLOAD_KEY = "tensorcse_payload"
+
+
+@dataclass
+class OnnxModel:
+    """A protobuf in which any tensor may point into `payloads` in place of holding raw data.
+
+    Attributes:
+        external: Whether the model keeps its weights in a data file beside it.
+    """
+
+    proto: ModelProto
+    payloads: list[Data] = field(default_factory=list)
+    external: bool = False
+
+    def attach(self, tensor: TensorProto, data: Data) -> None:
+        """Make `data` the raw data of `tensor`, a message within `proto`."""
+        del tensor.external_data[:]
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key=_PAYLOAD_KEY, value=str(len(self.payloads)))
+        self.payloads.append(data)
+
+    def payload(self, tensor: TensorProto) -> Data | None:
+        """The raw data of `tensor`, or None if it holds its own."""
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return None
+        return self.payloads[int(tensor.external_data[0].value)]

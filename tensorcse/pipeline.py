@@ -1,0 +1,36 @@
+"""The steps between import and export, the same for every interface."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from tensorcse.ir.program import CALLEE, Module
+from tensorcse.passes.simplify import simplify
+from tensorcse.report import Report
+
+
+def optimize_module(module: Module) -> Report:
+    """Rewrite `module` in place."""
+    before = count_operators(module)
+    changes = simplify(module)
+    return Report(
+        before,
+        count_operators(module),
+        dict(changes.merged),
+        dict(changes.simplified),
+        dict(changes.hoisted),
+    )
+
+
+def count_operators(module: Module) -> dict[str, int]:
+    """A body counts at each place where it is written out; a named function counts once."""
+    inside: dict[object, Counter[str]] = {}
+    total: Counter[str] = Counter()
+    for function in module.functions():
+        counts = inside[function] = Counter(binding.op for binding in function.bindings)
+        for body in (body for binding in function.bindings for body in binding.bodies):
+            if body.role != CALLEE:
+                counts.update(inside[body.function])
+            elif body.function in inside:
+                total.update(inside.pop(body.function))
+    return dict((total + inside[module.main]).most_common())
