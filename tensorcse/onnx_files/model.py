@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
@@ -17,11 +18,13 @@ class OnnxModel:
 
     Attributes:
         external: Whether the model keeps its weights in a data file beside it.
+        data_files: The external data that it was read from, which no write may replace.
     """
 
     proto: ModelProto
     payloads: list[Data] = field(default_factory=list)
     external: bool = False
+    data_files: list[Path] = field(default_factory=list)
 
     def attach(self, tensor: TensorProto, data: Data) -> None:
         """Make `data` the raw data of `tensor`, a message within `proto`."""
@@ -34,4 +37,15 @@ class OnnxModel:
         """The raw data of `tensor`, or None if it holds its own."""
         if tensor.data_location != TensorProto.EXTERNAL:
             return None
-        return self.payloads[int(tensor.external_data[0].value)]
+        entry = tensor.external_data[0]
+        return self.payloads[int(entry.value)] if entry.key == _PAYLOAD_KEY else None
+
+    def detach(self, tensor: TensorProto) -> None:
+        """Leave `tensor` without data."""
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+    def embed(self, tensor: TensorProto, data: Data) -> None:
+        """Make `tensor` hold `data` itself."""
+        self.detach(tensor)
+        tensor.raw_data = b"".join(data.blocks())

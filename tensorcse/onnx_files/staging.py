@@ -1,0 +1,120 @@
+"""Replacing a model and its data file in a way that a failure or a kill cannot tear.
+
+Both are written to a hidden folder beside the target. The data file then takes a name that no
+other file has, and the model moves last: whichever model is in place, its data is too.
+"""
+
+from __future__ import annotations
+
+import filecmp
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tensorcse.errors import InputError
+
+_MAX_STEM_BYTES = 200  # leaves room for a suffix within the usual limit of 255
+
+
+def require_target(path: Path, data_files: Iterable[Path]) -> None:
+    """Raise InputError if a model cannot go to `path`, or would replace one of `data_files`."""
+    with _reporting(path):
+        if not path.parent.is_dir():
+            raise InputError(f"{path}: cannot be written: its folder does not exist")
+        if not path.exists():
+            return
+        if not path.is_file():
+            kind = "a folder" if path.is_dir() else "not a regular file"
+            raise InputError(f"{path}: cannot be written: it is {kind}")
+        if any(path.samefile(file) for file in data_files):
+            raise InputError(f"{path}: cannot be written: it holds the input's external data")
+
+
+@contextmanager
+def staging(path: Path, data_files: Iterable[Path]) -> Iterator[Stage]:
+    require_target(path, data_files)
+    with (
+        _reporting(path),
+        tempfile.TemporaryDirectory(prefix=".tensorcse-", dir=path.parent) as folder,
+    ):
+        stage = Stage(path, Path(folder))
+        yield stage
+        stage.commit()
+
+
+class Stage:
+    """Write the data file first, if there is one, since the model has to name it."""
+
+    def __init__(self, target: Path, folder: Path) -> None:
+        self._target, self._folder = target, folder
+        # Not the target's own name, which ONNX Runtime may be unable to open.
+        self.model_path = folder / "model.onnx"
+        self.data_name: str | None = None
+        self.nbytes = 0
+
+    def write_data(self, pieces: Iterable[bytes]) -> str:
+        """Returns the file's name, which it will also have beside the target."""
+        written = self._folder / "data"
+        self._write(written, pieces)
+        self.data_name = next(
+            name
+            for name in _data_names(self._target)
+            if not os.path.lexists(taken := self._target.with_name(name)) or _same(taken, written)
+        )
+        written.rename(self._folder / self.data_name)
+        return self.data_name
+
+    def write_model(self, pieces: Iterable[bytes]) -> None:
+        self._write(self.model_path, pieces)
+
+    def commit(self) -> None:
+        with ExitStack() as undo:
+            if self.data_name is not None:
+                written = self._folder / self.data_name
+                final = self._target.with_name(self.data_name)
+                if not _same(final, written):
+                    final.touch(exist_ok=False)  # another run may have taken the name since
+                    undo.callback(self._remove_unless_committed, final)
+                    written.replace(final)
+            self.model_path.replace(self._target)
+
+    def _remove_unless_committed(self, data_file: Path) -> None:
+        if self.model_path.exists():
+            data_file.unlink()
+
+    def _write(self, path: Path, pieces: Iterable[bytes]) -> None:
+        with path.open("xb") as file:
+            file.writelines(pieces)
+            self.nbytes += file.tell()
+            if self._target.exists():
+                shutil.copymode(self._target, path)
+                # Waiting for the disk is slow, and pays only where a power cut could lose a file.
+                file.flush()
+                os.fsync(file.fileno())
+
+
+def _data_names(target: Path) -> Iterator[str]:
+    # A location must be valid UTF-8, and onnx refuses one that has two dots in a row.
+    stem = target.name.encode(errors="ignore")[:_MAX_STEM_BYTES].decode(errors="ignore")
+    for suffix in itertools.chain([""], (f".{number}" for number in itertools.count(1))):
+        yield re.sub(r"\.{2,}", ".", f"{stem}{suffix}.data")
+
+
+def _same(existing: Path, written: Path) -> bool:
+    """Whether `existing` can serve in place of `written`, so that a second run adds no file."""
+    # onnx refuses to load data through a link of either kind.
+    plain = existing.is_file() and not existing.is_symlink() and existing.stat().st_nlink == 1
+    return plain and filecmp.cmp(existing, written, shallow=False)
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from error
