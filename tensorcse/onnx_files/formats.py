@@ -10,6 +10,7 @@ from onnx import ModelProto, parser
 from onnx.serialization import registry
 
 from tensorcse.errors import InputError
+from tensorcse.report.text import one_line
 
 _PARSE_ERRORS = (json_format.Error, text_format.Error, parser.ParseError, ValueError, RuntimeError)
 
@@ -27,8 +28,7 @@ def parse_text(data: bytes, name: str) -> ModelProto:
         with warnings.catch_warnings(action="ignore"):  # that onnxtxt is experimental
             return registry.get(name).deserialize_proto(text, ModelProto())
     except _PARSE_ERRORS as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"is not an ONNX model in the {name} format: {cause}") from error
+        raise InputError(f"is not an ONNX model in the {name} format: {one_line(error)}") from error
 
 
 def to_text(proto: ModelProto, name: str) -> bytes:

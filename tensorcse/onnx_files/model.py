@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
@@ -25,6 +25,12 @@ class OnnxModel:
     payloads: list[Data] = field(default_factory=list)
     external: bool = False
     data_files: list[Path] = field(default_factory=list)
+
+    def copy(self) -> OnnxModel:
+        """A model to change freely. The weights behind the handles are shared."""
+        proto = ModelProto()
+        proto.CopyFrom(self.proto)
+        return replace(self, proto=proto, payloads=list(self.payloads))
 
     def attach(self, tensor: TensorProto, data: Data) -> None:
         """Make `data` the raw data of `tensor`, a message within `proto`."""

@@ -52,14 +52,13 @@ class Stage:
 
     def __init__(self, target: Path, folder: Path) -> None:
         self._target, self._folder = target, folder
-        # Not the target's own name, which ONNX Runtime may be unable to open.
-        self.model_path = folder / "model.onnx"
+        self.model_path = folder / target.name
         self.data_name: str | None = None
         self.nbytes = 0
 
     def write_data(self, pieces: Iterable[bytes]) -> str:
         """Returns the file's name, which it will also have beside the target."""
-        written = self._folder / "data"
+        written = self.model_path  # free until the model is written
         self._write(written, pieces)
         self.data_name = next(
             name

@@ -1,4 +1,4 @@
-"""Where a model holds tensors, and how large they are."""
+"""Where a model holds nodes and tensors, and how large a tensor is."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from onnx import AttributeProto, GraphProto, ModelProto, SparseTensorProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 LARGE_BYTES = 1024
 """Smaller tensors always live in the protobuf, where shape inference can read them."""
@@ -51,6 +51,17 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every TensorProto, the values and indices of sparse tensors among them."""
     for stored in stored_tensors(model):
         yield from dense_parts(stored)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """The nodes of the main graph, then those of subgraphs and functions."""
+    scopes = [model.graph.node, *(function.node for function in model.functions)]
+    for nodes in scopes:  # grows while it is walked
+        for node in nodes:
+            yield node
+            for attribute in node.attribute:
+                if attribute.type not in _PLAIN_ATTRIBUTES:
+                    scopes += [graph.node for graph in (attribute.g, *attribute.graphs)]
 
 
 def _in_graph(graph: GraphProto) -> Iterator[Stored]:

@@ -25,7 +25,7 @@ _PAGE_BYTES, _PAGED_FROM_BYTES, _ALIGNMENT = 4096, 1 << 18, 16
 _MAX_INDEX_VECTOR_BYTES = 1 << 16
 
 OnBytes = Callable[[int], object]
-"""Told the size of each piece that was written."""
+"""Told how much of the current file is written."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def write(model: OnnxModel, path: str | os.PathLike[str]) -> None:
 def staged(model: OnnxModel, path: Path, on_bytes: OnBytes = lambda _: None) -> Iterator[Written]:
     """Write the model to a hidden folder, and move it to `path` if the block raises nothing."""
     with staging(path, model.data_files) as stage:
-        copy = _copy(model)
+        copy = model.copy()
         inline_bytes = copy.proto.ByteSize() + sum(data.nbytes for _, data in _payloads(copy))
         if model.external or inline_bytes > MAX_INLINE_BYTES:
             _move_to_data_file(copy, stage, on_bytes)
@@ -61,13 +61,7 @@ def staged(model: OnnxModel, path: Path, on_bytes: OnBytes = lambda _: None) -> 
 
 def to_proto(model: OnnxModel) -> ModelProto:
     """A new protobuf that holds all its weights."""
-    return _embed_all(_copy(model))
-
-
-def _copy(model: OnnxModel) -> OnnxModel:
-    copy = OnnxModel(ModelProto(), model.payloads)
-    copy.proto.CopyFrom(model.proto)
-    return copy
+    return _embed_all(model.copy())
 
 
 def _payloads(model: OnnxModel) -> list[tuple[TensorProto, Data]]:
@@ -146,6 +140,8 @@ def _serialize(model: OnnxModel, path: Path) -> Iterator[bytes]:
 
 
 def _counted(pieces: Iterable[bytes], on_bytes: OnBytes) -> Iterator[bytes]:
+    total = 0
     for piece in pieces:
         yield piece
-        on_bytes(len(piece))
+        total += len(piece)
+        on_bytes(total)

@@ -6,6 +6,15 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
+@dataclass(frozen=True)
+class CheckedRun:
+    """One set of inputs on which the result matched the original."""
+
+    input_shapes: dict[str, tuple[int, ...]]
+    values_compared: int
+    relative_error: float
+
+
 @dataclass
 class Report:
     """Counts are by operator name.
@@ -16,6 +25,10 @@ class Report:
         merged: Operators that repeated an earlier one.
         simplified: Operators that were folded or had a simpler form.
         hoisted: Operators that left a branch or a loop.
+        bytes_before: The size of the original's files, if it was read from a file.
+        bytes_after: That of the result's files, if it was written to a file.
+        data_file: The name of the external data file beside the output, if it has one.
+        checked: The runs of the check; empty if none was asked for.
     """
 
     before: dict[str, int] = field(default_factory=dict)
@@ -23,6 +36,23 @@ class Report:
     merged: dict[str, int] = field(default_factory=dict)
     simplified: dict[str, int] = field(default_factory=dict)
     hoisted: dict[str, int] = field(default_factory=dict)
+    bytes_before: int | None = None
+    bytes_after: int | None = None
+    data_file: str | None = None
+    checked: list[CheckedRun] = field(default_factory=list)
+
+    @property
+    def nodes_before(self) -> int:
+        return sum(self.before.values())
+
+    @property
+    def nodes_after(self) -> int:
+        return sum(self.after.values())
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"nodes_before": self.nodes_before, "nodes_after": self.nodes_after, **asdict(self)}
+
+    def __str__(self) -> str:
+        from tensorcse.report.tables import render
+
+        return render(self)

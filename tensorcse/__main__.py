@@ -1,0 +1,6 @@
+"""`python -m tensorcse`."""
+
+from tensorcse.cli import main
+
+if __name__ == "__main__":
+    main()

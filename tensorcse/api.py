@@ -1,0 +1,100 @@
+"""`tensorcse.optimize`: one entry for every kind of model."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
+
+from tensorcse.errors import InputError
+from tensorcse.report import Report
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from torch.export import ExportedProgram
+    from torch.fx import GraphModule
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Inputs: TypeAlias = PathLike | Mapping[str, Any]
+InputShapes: TypeAlias = Mapping[str, Sequence[int]]
+
+
+@overload
+def optimize(
+    model: PathLike | ModelProto,
+    *,
+    output: None = None,
+    check: bool = False,
+    inputs: Inputs | None = None,
+    input_shapes: InputShapes | None = None,
+) -> tuple[ModelProto, Report]: ...
+@overload
+def optimize(
+    model: PathLike | ModelProto,
+    *,
+    output: PathLike,
+    check: bool = False,
+    inputs: Inputs | None = None,
+    input_shapes: InputShapes | None = None,
+) -> tuple[Path, Report]: ...
+@overload
+def optimize(model: ExportedProgram) -> tuple[ExportedProgram, Report]: ...
+@overload
+def optimize(model: GraphModule, example_inputs: Sequence[Any]) -> tuple[GraphModule, Report]: ...
+def optimize(
+    model: Any,
+    example_inputs: Sequence[Any] | None = None,
+    *,
+    output: PathLike | None = None,
+    check: bool = False,
+    inputs: Inputs | None = None,
+    input_shapes: InputShapes | None = None,
+) -> tuple[Any, Report]:
+    """Return a new model without the repeated work, and a report. `model` is left alone.
+
+    Args:
+        model: An ONNX path or ModelProto, an ExportedProgram, or a GraphModule.
+        example_inputs: The positional arguments of one call. For a GraphModule only.
+        output: Write the ONNX result here and return this path in place of a ModelProto.
+            Weights then stay on disk, and the model may be larger than 2 GB.
+        check: Compare the ONNX result with the original in ONNX Runtime, on invented inputs.
+        inputs: Real inputs for the check, by name or as an .npz file. Implies `check`.
+        input_shapes: The shapes to expect, by input name. Dynamic sizes stay dynamic.
+
+    Raises:
+        InputError: The model or an argument cannot be used.
+        CheckError: The result did not match the original. Nothing was written.
+    """
+    is_graph_module = _is_instance(model, "torch.fx", "GraphModule")
+    if example_inputs is not None and not is_graph_module:
+        raise InputError("example_inputs is for a GraphModule; ONNX takes output= and inputs=")
+
+    if isinstance(model, str | os.PathLike) or _is_instance(model, "onnx", "ModelProto"):
+        from tensorcse.onnx_api import Options, optimize_onnx
+
+        source = Path(model) if isinstance(model, str | os.PathLike) else model
+        target = None if output is None else Path(output)
+        return optimize_onnx(source, target, Options(check, inputs, input_shapes or {}))
+
+    if not (is_graph_module or _is_instance(model, "torch.export", "ExportedProgram")):
+        raise InputError(
+            f"cannot optimize a {type(model).__name__}: pass an ONNX path or ModelProto, "
+            "an ExportedProgram (from torch.export.export) or a GraphModule"
+        )
+    if check or any(option is not None for option in (output, inputs, input_shapes)):
+        raise InputError("output, check, inputs and input_shapes are for ONNX models only")
+
+    from tensorcse import torch_api
+
+    if not is_graph_module:
+        return torch_api.optimize_exported(model)
+    if example_inputs is None:
+        raise InputError("a GraphModule needs example inputs: optimize(module, (x, y))")
+    return torch_api.optimize_graph_module(model, example_inputs)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Imports nothing: whoever holds an instance has imported its framework already."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,1 @@
+"""Whether an optimized ONNX model gives the results of its original."""

@@ -1,0 +1,163 @@
+"""The check: run the original and the result on the same inputs, and compare."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorcse.check import seeding
+from tensorcse.check.comparing import MismatchError, compare
+from tensorcse.check.samples import Sample, SampleSearch
+from tensorcse.check.signature import Feeds, Shapes, load_feeds, require_shapes, signature_of
+from tensorcse.errors import CheckError, InputError
+from tensorcse.onnx_files import writing
+from tensorcse.onnx_files.formats import text_format_of
+from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.onnx_files.reading import naming
+from tensorcse.report import CheckedRun
+from tensorcse.report.text import printable, show_shapes
+from tensorcse.runtimes.onnxruntime import RejectedError, Session, Values
+
+_ADVICE = "pass real inputs with --inputs FILE.npz"
+
+
+class Checker:
+    """Validates the user's inputs at once, and holds one session at a time.
+
+    Values are compared with the runtime's rewrites off: it fuses two equal graphs differently,
+    and its fused kernels round differently, in quantized models by whole steps.
+    """
+
+    def __init__(
+        self,
+        original: OnnxModel,
+        path: Path | None,
+        inputs: str | os.PathLike[str] | Mapping[str, Any] | None,
+        input_shapes: Mapping[str, Sequence[int]],
+        on_step: Callable[[str], object] = lambda _: None,
+    ) -> None:
+        self._original, self._path, self._on_step = original, path, on_step
+        self._subject = f"{path or 'the model'}:"
+        signature = signature_of(original.proto)
+        self._feeds = None if inputs is None else load_feeds(signature, inputs)
+        self._shapes = require_shapes(signature, input_shapes)
+
+    def run(self, optimized: OnnxModel, staged: Path | None) -> list[CheckedRun]:
+        """Raises CheckError on a difference, and InputError if nothing could be compared."""
+        pair = [(self._original, self._path), (optimized, staged)]
+        random = seeding.is_random(self._original.proto)
+        if random:
+            pair = [(copy, None) for copy in seeding.seeded(self._original, optimized)]
+        with ExitStack() as files:
+            before, after = (files.enter_context(_runnable(*version)) for version in pair)
+            with naming(f"{self._subject} cannot be checked:"):
+                try:
+                    samples = self._samples(before)
+                    if random:  # trial runs have moved the generators on
+                        samples = list(_rerun(before, samples))
+                    runs = self._compare(before, after, samples)
+                except RejectedError as error:
+                    raise InputError(f"ONNX Runtime rejects the original: {error}") from error
+                if not any(run.values_compared for run in runs):
+                    raise InputError(f"its outputs were all empty or NaN; {_ADVICE}")
+            self._on_step("checking in a default session")
+            feeds = samples[0].feeds
+            if (fault := _default_fault(after, feeds)) and not _default_fault(before, feeds):
+                raise self._failure(f"a default session rejects the result: {fault}")
+        return runs
+
+    def _samples(self, original: Path) -> list[Sample]:
+        self._on_step("loading the original")
+        session = Session(original, as_written=True)
+        given = [] if self._feeds is None else [Sample(self._feeds, session.run(self._feeds))]
+        if given and not self._shapes:
+            return given
+        rejections = []
+
+        def attempt(feeds: Feeds) -> Values | None:
+            self._on_step(printable(f"running the original at {show_shapes(_shapes_of(feeds))}"))
+            try:
+                return session.run(feeds)
+            except RejectedError as error:
+                rejections.append(str(error))
+                return None
+
+        search = SampleSearch(self._original.proto, attempt)
+        if self._shapes and not search.at(self._shapes):
+            raise InputError(
+                f"the original rejects invented inputs at {show_shapes(self._shapes)}; "
+                f"{_ADVICE} ({rejections[0]})"
+            )
+        if not given:
+            search.spread()
+        if not search.samples:
+            raise InputError(
+                f"the original rejects every invented input; {_ADVICE} ({rejections[0]})"
+            )
+        return given + search.samples
+
+    def _compare(self, before: Path, after: Path, samples: list[Sample]) -> list[CheckedRun]:
+        runs: list[CheckedRun] = []
+        self._on_step("loading the result")
+        try:
+            for sample, result in zip(samples, _rerun(after, samples), strict=True):
+                compared = compare(result.outputs, sample.outputs)
+                runs.append(CheckedRun(_shapes_of(sample.feeds), *compared))
+                self._on_step(f"checked {len(runs)} of {len(samples)}")
+        except (MismatchError, RejectedError) as error:
+            where = show_shapes(_shapes_of(samples[len(runs)].feeds))
+            if isinstance(error, RejectedError):
+                raise self._failure(
+                    f"ONNX Runtime rejects the result at {where}: {error}"
+                ) from error
+            _require_repeatable(before, samples[: len(runs) + 1])
+            raise self._failure(f"{error}, at {where}") from error
+        return runs
+
+    def _failure(self, cause: str) -> CheckError:
+        return CheckError(f"{self._subject} check failed: {cause}")
+
+
+@contextmanager
+def _runnable(model: OnnxModel, path: Path | None) -> Iterator[Path]:
+    """The model's own file where ONNX Runtime can load that, or else a temporary one."""
+    # It reads no text format, and needs a path in UTF-8.
+    if path is not None and text_format_of(path) is None and str(path).isprintable():
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
+        writing.write(model, copy := Path(folder, "model.onnx"))
+        yield copy
+
+
+def _rerun(model: Path, samples: list[Sample]) -> Iterator[Sample]:
+    session = Session(model, as_written=True)
+    for sample in samples:
+        yield Sample(sample.feeds, session.run(sample.feeds))
+
+
+def _require_repeatable(original: Path, samples: list[Sample]) -> None:
+    """A difference proves nothing if the original also differs from itself."""
+    try:
+        for sample, again in zip(samples, _rerun(original, samples), strict=True):
+            compare(again.outputs, sample.outputs)
+    except MismatchError as error:
+        raise InputError(f"the original differs from one run to the next: {error}") from error
+
+
+def _default_fault(model: Path, feeds: Feeds) -> str | None:
+    try:
+        Session(model).run(feeds)
+    except RejectedError as error:
+        return str(error)
+    return None
+
+
+def _shapes_of(feeds: Feeds) -> Shapes:
+    return {name: value.shape for name, value in feeds.items() if isinstance(value, np.ndarray)}

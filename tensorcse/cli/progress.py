@@ -1,0 +1,42 @@
+"""A status line for long work."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+QUIET_SECONDS = 1.0
+_REFRESH_SECONDS = 0.2
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Gives a function that names the current step. Only a terminal shows it."""
+    step, started, done = "", time.monotonic(), threading.Event()
+
+    def set_step(text: str) -> None:
+        nonlocal step
+        step = text
+
+    # On its own thread, so that the clock also moves within one long step.
+    def draw() -> None:
+        if not sys.stderr.isatty() or done.wait(QUIET_SECONDS):
+            return
+        from tqdm import tqdm
+
+        with tqdm(bar_format="{desc}", leave=False) as line:
+            while not done.is_set():
+                elapsed = tqdm.format_interval(time.monotonic() - started)
+                line.set_description_str(f"[{elapsed}] {step}")
+                done.wait(_REFRESH_SECONDS)
+
+    thread = threading.Thread(target=draw)
+    thread.start()
+    try:
+        yield set_step
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,58 @@
+"""A report as a before and after table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tabulate import SEPARATING_LINE, tabulate
+
+from tensorcse.report import Report
+from tensorcse.report.text import printable, show_bytes, show_shapes
+
+
+def render(report: Report) -> str:
+    lines = [_table(report)]
+    if report.data_file is not None:
+        lines += ["", f"External data: {printable(report.data_file)}"]
+    if report.checked:
+        lines += ["", "Check passed:"]
+        for run in report.checked:
+            shapes = printable(show_shapes(run.input_shapes))
+            lines.append(f"  relative error {run.relative_error:.1e} at {shapes}")
+    return "\n".join(lines)
+
+
+def _table(report: Report) -> str:
+    """Changed operators, the largest saving first, then the totals."""
+    counts = {
+        op: (report.before.get(op, 0), report.after.get(op, 0))
+        for op in report.before | report.after
+    }
+    changed = [op for op, (before, after) in counts.items() if before != after]
+    changed.sort(key=lambda op: (counts[op][1] - counts[op][0], op))
+    rows: list[list[str] | str] = [_row(printable(op), *counts[op]) for op in changed]
+    if unchanged := sum(before for before, after in counts.values() if before == after):
+        rows.append(_row("(others)" if changed else "(all)", unchanged, unchanged))
+    if rows:
+        rows.append(SEPARATING_LINE)
+    rows.append(_row("Nodes", report.nodes_before, report.nodes_after))
+    if report.bytes_before is not None and report.bytes_after is not None:
+        rows.append(_row("File size", report.bytes_before, report.bytes_after, show_bytes))
+    return tabulate(
+        rows,
+        headers=["Operator", "Before", "After", "Change"],
+        colalign=["left", "right", "right", "right"],
+        disable_numparse=True,
+    )
+
+
+def _row(
+    label: str, before: int, after: int, show: Callable[[int], str] = "{:,}".format
+) -> list[str]:
+    if before == after:
+        change = ""
+    elif before == 0:
+        change = "new"
+    else:
+        change = f"{after / before - 1:+.1%}"
+    return [label, show(before), show(after), change]

@@ -1,0 +1,56 @@
+"""Running models in ONNX Runtime, which is an optional dependency."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tensorcse.errors import TensorcseError
+from tensorcse.report.text import one_line
+
+try:
+    import onnxruntime
+except ModuleNotFoundError as error:
+    raise TensorcseError(
+        "running a model needs ONNX Runtime: install the 'onnxruntime' extra of tensorcse "
+        "(pip install onnxruntime), or 'onnxruntime-gpu'"
+    ) from error
+
+Values = Mapping[str, Any]
+"""By name: arrays, or the lists, dicts and None that stand for ONNX's other types."""
+
+_FATAL_ONLY = 4
+
+
+class RejectedError(Exception):
+    """ONNX Runtime refused a model or its inputs."""
+
+
+class Session:
+    """A model on the CPU. With `as_written`, the runtime's own rewrites are off."""
+
+    def __init__(self, path: Path, *, as_written: bool = False) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        if as_written:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        with _rejecting():
+            # Its fallback would print to stdout, and try the same provider again.
+            self._session = onnxruntime.InferenceSession(
+                str(path), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+
+    def run(self, feeds: Values) -> Values:
+        names = [output.name for output in self._session.get_outputs()]
+        with _rejecting():
+            return dict(zip(names, self._session.run(names, dict(feeds)), strict=True))
+
+
+@contextmanager
+def _rejecting() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its exception classes have no narrower base in common
+        raise RejectedError(one_line(error)) from error
