@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
@@ -54,7 +55,7 @@ class Const:
     def __init__(self, type: Type, data: Data | None, name: str = "", origin: Any = None) -> None:
         self.type, self.data, self.name, self.origin = type, data, name, origin
         shape = type.static_shape
-        short = shape is not None and len(shape) <= 1 and sum(shape) <= MAX_CONTENTS
+        short = shape is not None and math.prod(shape) <= MAX_CONTENTS
         if short and type.dtype == "int64" and data is not None:
             self.type = type._replace(contents=tuple(self.array().ravel().tolist()))
 

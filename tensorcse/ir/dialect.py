@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from tensorcse.ir.constants import Array
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
 from tensorcse.ir.program import Atom, Attrs, Binding, Body, Var
+from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
 
 
@@ -58,6 +59,9 @@ class Emitter(Protocol):
     def producer(self, atom: Atom | None) -> Binding | None:
         """The binding that made `atom`, if its operands still hold what it read."""
 
+    def holder(self, key: Type | Size) -> Binding | None:
+        """The first available binding with that type and contents, or that size among them."""
+
 
 class Dialect:
     """One instance serves one module. Questions are about the operator alone, not its bodies."""
@@ -95,6 +99,10 @@ class Dialect:
         """Attributes in one spelling, for comparing: no defaults, no negative axes."""
         return binding.attrs
 
+    def canonical_operands(self, binding: Binding) -> tuple[Hashable, ...]:
+        """Operands for comparing, with constants that act as attributes in one spelling."""
+        return binding.operands
+
     def swapped(self, binding: Binding) -> str | None:
         """The operator that gives the same result from the two operands exchanged."""
         return None
@@ -110,11 +118,8 @@ class Dialect:
         """Emit `form` as one operator, or return None if that cannot be done."""
         return None
 
-    def rewriter(self) -> Callable[[Binding, Emitter], Sequence[Atom] | None] | None:
-        """This dialect's own rules, made anew for each sweep over a module.
-
-        They return simpler values that are equal to a pure binding's results.
-        """
+    def rewrite(self, binding: Binding, out: Emitter) -> Atom | None:
+        """This dialect's own rules: a simpler value for a pure binding with one result."""
         return None
 
     def evaluator(self, binding: Binding) -> Callable[[Sequence[Array | None]], Array] | None:

@@ -10,7 +10,7 @@ from tensorcse.ir.sizes import Size
 Shape = tuple[Size, ...]
 
 MAX_CONTENTS = 16
-"""The longest integer vector whose elements are tracked as sizes."""
+"""The most elements that an integer tensor may have for them to be tracked as sizes."""
 
 
 class Type(NamedTuple):
@@ -19,7 +19,7 @@ class Type(NamedTuple):
     Attributes:
         dtype: NumPy's name where it has one, such as "float32", else the framework's.
         shape: Sizes that the runtime cannot contradict; the file's own claims never enter.
-        contents: The elements of an integer scalar or short vector.
+        contents: The elements of a small integer tensor, in row-major order.
         layout: Whatever else must be equal for one value to stand in for another, such as
             device and strides.
     """

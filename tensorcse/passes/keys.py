@@ -8,19 +8,21 @@ from typing import Any
 
 from tensorcse.ir.constants import Const, ConstantPool
 from tensorcse.ir.dialect import Dialect
-from tensorcse.ir.program import Atom, Attrs, Binding, Function
+from tensorcse.ir.program import Atom, Attrs, Binding, Function, Var
 
 
 class Keys:
     def __init__(self, dialect: Dialect, pool: ConstantPool) -> None:
         self._dialect, self._pool = dialect, pool
 
-    def binding(self, binding: Binding, number: Callable[[Atom], Hashable] | None = None) -> Hashable:
+    def binding(
+        self, binding: Binding, number: Callable[[Atom], Hashable] | None = None
+    ) -> Hashable:
         """`number` says what stands for an operand, where that is not the operand itself."""
         dialect = self._dialect
-        operands: tuple[Hashable, ...] = binding.operands
+        operands = dialect.canonical_operands(binding)
         if number is not None:
-            operands = tuple(atom and number(atom) for atom in binding.operands)
+            operands = tuple(number(x) if isinstance(x, Var | Const) else x for x in operands)
         call: Hashable = binding.op, operands
         if (swapped := dialect.swapped(binding)) is not None:
             call = frozenset({call, (swapped, operands[::-1])})
@@ -28,7 +30,9 @@ class Keys:
             (body.role, body.function, tuple(map(number or _itself, body.captures or ())))
             for body in binding.bodies
         )
-        required = [i for i in range(len(binding.results)) if not dialect.optional_result(binding, i)]
+        required = [
+            i for i in range(len(binding.results)) if not dialect.optional_result(binding, i)
+        ]
         return call, self._attrs(dialect.canonical_attrs(binding)), bodies, len(required)
 
     def function(self, function: Function) -> Hashable:

@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tensorcse.ir.constants import Const, ConstantPool
 from tensorcse.ir.dialect import Branch, Control, Dialect, Loop, Permit, permits
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form, Identity
 from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Var
+from tensorcse.ir.sizes import Size
 from tensorcse.ir.storage import Storages
 from tensorcse.ir.types import UNKNOWN, Type, static
 from tensorcse.passes import hoisting
@@ -57,7 +60,6 @@ class _Sweep:
         self.facts = Facts()
         self._shared, self._dialect, self._changes = shared, shared.dialect, shared.changes
         self._keys = Keys(shared.dialect, shared.pool)
-        self._rewrite = shared.dialect.rewriter()
         self._storages = Storages(shared.dialect) if shared.dialect.observable_storage else None
         self._values: dict[Atom, Atom] = {}
         self._producers: dict[Atom | None, Binding] = {}
@@ -86,6 +88,9 @@ class _Sweep:
         if binding and self._storages and not self._storages.is_stable(binding):
             return None
         return binding
+
+    def holder(self, key: Type | Size) -> Binding | None:
+        return self._available.get(key)
 
     def _simplify(self, function: Function) -> None:
         remove_dead_code(function, self._dialect, self._shared.permits)  # it must teach no facts
@@ -126,6 +131,9 @@ class _Sweep:
                 return
             for key in keys:
                 self._available.setdefault(key, binding)
+            for size in keys[-1].contents or () if isinstance(keys[-1], Type) else ():
+                if not isinstance(size, int):
+                    self._available.setdefault(size, binding)
             if form is not None:
                 self._forms[binding] = form
             self._producers.update(dict.fromkeys(binding.defines(), binding))
@@ -188,32 +196,31 @@ class _Sweep:
         return True
 
     def _canonicalize(self, binding: Binding, form: Form | None) -> bool:
-        if binding.bodies or (self._storages and not self._storages.is_stable(binding)):
+        result, *others = binding.results or [None]
+        if result is None or any(others) or binding.bodies:
+            return False
+        if self._storages and not self._storages.is_stable(binding):
             return False
         outer, self._rewriting = self._rewriting, binding
-        atoms = self._simpler(binding, form)
+        atom = self._simpler(binding, result, form)
         self._rewriting = outer
-        if atoms is None:
-            return False
-        pairs = zip(binding.results, atoms, strict=True)
-        return self._replace([(result, atom) for result, atom in pairs if result is not None])
+        return atom is not None and self._replace([(result, atom)])
 
-    def _simpler(self, binding: Binding, form: Form | None) -> Sequence[Atom] | None:
+    def _simpler(self, binding: Binding, result: Var, form: Form | None) -> Atom | None:
         if isinstance(form, Identity):
-            return [form.source]
-        result = binding.results[0] if len(binding.results) == 1 else None
-        if result is not None and not self._storages:
-            numbers, shape = static(result.type.contents), result.type.shape
-            if numbers is not None:
-                return [Const.of(numbers if shape else numbers[0], result.type.dtype, result.name)]
+            return form.source
+        if not self._storages:
+            numbers, shape = static(result.type.contents), result.type.static_shape
+            if numbers is not None and shape is not None:
+                return Const.of(np.reshape(numbers, shape), result.type.dtype, result.name)
             if const := fold(binding, self._dialect):
-                return [const]
+                return const
         for simpler in simpler_forms(form, self._form_of) if form else ():
             if isinstance(simpler, Identity):
-                return [simpler.source]
+                return simpler.source
             if atom := self._dialect.build(simpler, self):
-                return [atom]
-        return self._rewrite(binding, self) if self._rewrite else None
+                return atom
+        return self._dialect.rewrite(binding, self)
 
     def _form_of(self, atom: Atom) -> Form | None:
         binding = self.producer(atom)
@@ -247,7 +254,9 @@ class _Sweep:
 
     def _writes_inside(self, binding: Binding) -> bool:
         return any(
-            self._dialect.writes(inner) or self._dialect.is_barrier(inner) or self._writes_inside(inner)
+            self._dialect.writes(inner)
+            or self._dialect.is_barrier(inner)
+            or self._writes_inside(inner)
             for body in (binding.bodies if self._storages else ())
             for inner in body.function.bindings
         )
