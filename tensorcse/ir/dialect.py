@@ -71,6 +71,8 @@ class Dialect:
     """The keyword arguments that make an equal dialect, for the text form."""
     observable_storage = False
     """Whether a program or its caller can tell two equal tensors apart, by writing to one."""
+    differentiated = False
+    """Whether a backward pass may read any value again after the function has returned."""
 
     def permits(self, binding: Binding) -> Permit:
         return Permit.NONE
@@ -90,6 +92,13 @@ class Dialect:
     def aliases(self, binding: Binding) -> Sequence[Atom]:
         """The operands whose storage a result may share."""
         return list(binding.uses())
+
+    def is_view(self, binding: Binding) -> bool:
+        """Whether its results surely share that storage, and its operands keep their shapes.
+
+        A view of no operand is state that lives outside the program.
+        """
+        return False
 
     def infer(self, binding: Binding, facts: Facts) -> Sequence[Type] | None:
         """The type of each result, or None to keep those it has."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from tensorcse.ir.dialect import Dialect
@@ -13,19 +13,26 @@ from tensorcse.ir.program import Atom, Binding, Function
 class _Storage:
     owner: Function | None  # the function that allocates it; None for what was passed in
     written: bool = False
+    reshaped: bool = False  # a write may change the shape of one of its views
     escapes: bool = False
     version: int = 0
     parent: _Storage | None = None
 
 
 class Storages:
-    """Sets of values that may alias. All inputs are one set: a caller may pass a tensor twice."""
+    """Sets of values that may alias. All inputs are one set: a caller may pass a tensor twice.
+
+    Two values are sure to alias only if they are views of one root.
+    """
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self._inputs = _Storage(None)
         self._of: dict[Atom, _Storage] = {}
+        self._roots: dict[Atom, Atom] = {}
+        self._bases: dict[Atom, Sequence[Atom]] = {}
         self._returned: set[Atom] = set()
+        self._exposed: set[Atom] = set()  # returned, or a possible base of what is returned
         self._barriers = 0
 
     def scan(self, function: Function) -> None:
@@ -34,17 +41,24 @@ class Storages:
         for binding in function.bindings:
             self.add(binding, function)
             for atom in self._dialect.writes(binding):
-                self._find(atom).written = True
+                storage = self._find(atom)
+                storage.written = True
+                storage.reshaped |= not self._dialect.is_view(binding)
         for atom in function.results:
             self._returned.add(atom)
-            self._find(atom).escapes = True
+            self._expose(atom)
 
     def add(self, binding: Binding, function: Function) -> None:
-        bases = self._dialect.aliases(binding)
+        bases, is_view = self._dialect.aliases(binding), self._dialect.is_view(binding)
         for result in binding.defines():
-            self._of[result] = _Storage(function)
-            for base in bases:
+            if not bases:
+                self._of[result] = self._inputs if is_view else _Storage(function)
+                continue
+            self._of[result], self._bases[result] = self._find(bases[0]), bases
+            for base in bases[1:]:
                 self._join(self._find(result), self._find(base))
+            if is_view and len(bases) == 1:
+                self._roots[result] = self._root(bases[0])
 
     def step(self, binding: Binding) -> None:
         """Account for the effects of a binding that has just been passed."""
@@ -57,9 +71,8 @@ class Storages:
         return self._barriers, tuple(self._find(atom).version for atom in binding.uses())
 
     def is_private(self, binding: Binding) -> bool:
-        """Whether it reads nothing that is ever written, and no write or caller sees its results."""
-        results = [self._find(result) for result in binding.defines()]
-        return not any(s.written or s.escapes for s in results) and self.is_stable(binding)
+        """Whether it reads nothing that is written, and no write or caller sees its results."""
+        return self._exposed.isdisjoint(binding.defines()) and self.is_stable(binding)
 
     def is_stable(self, binding: Binding) -> bool:
         return not any(self._find(atom).written for atom in (*binding.uses(), *binding.defines()))
@@ -69,20 +82,39 @@ class Storages:
         old, new = self._find(result), self._find(atom)
         if result in self._returned and atom in self._returned:
             return False
-        if old is new:
-            return not old.written  # a write may change a view's own shape
+        if self._root(result) is self._root(atom):
+            return not old.reshaped
         if old.written or new.written:
             return False
-        return not old.escapes or (new.owner is old.owner and not new.escapes)
+        held_by_caller = old.escapes or new.escapes or new.owner is None
+        if self._dialect.differentiated and old is not new and held_by_caller:
+            return False  # the caller could overwrite what the backward pass needs
+        if result not in self._exposed:
+            return True
+        return result not in self._bases and new.owner is old.owner and not new.escapes
 
     def stand_in(self, result: Atom, atom: Atom) -> None:
-        old, new = self._find(result), self._find(atom)
         if result in self._returned:
             self._returned.add(atom)
-        if old is not new:
-            new.escapes |= old.escapes
-            if old.owner is not None:
-                old.parent = new
+        if result in self._exposed:
+            self._expose(atom)
+        if self._root(result) is not self._root(atom):
+            if result not in self._roots:
+                self._roots[result] = self._root(atom)  # its views follow it
+            self._join(self._find(result), self._find(atom))
+
+    def _expose(self, atom: Atom) -> None:
+        pending = [atom]
+        while pending:
+            if (atom := pending.pop()) not in self._exposed:
+                self._exposed.add(atom)
+                self._find(atom).escapes = True
+                pending += self._bases.get(atom, ())
+
+    def _root(self, atom: Atom) -> Atom:
+        while atom in self._roots:
+            atom = self._roots[atom]
+        return atom
 
     def _find(self, atom: Atom) -> _Storage:
         storage = self._of.get(atom, self._inputs)
@@ -90,13 +122,14 @@ class Storages:
             storage = self._of[atom] = storage.parent
         return storage
 
-    @staticmethod
-    def _join(a: _Storage, b: _Storage) -> None:
+    def _join(self, a: _Storage, b: _Storage) -> None:
         if a is b:
             return
-        if a.owner is None:
+        if a is self._inputs:
             a, b = b, a
         a.parent = b
+        b.owner = b.owner if b.owner is a.owner else None
         b.written |= a.written
+        b.reshaped |= a.reshaped
         b.escapes |= a.escapes
         b.version += a.version
