@@ -47,7 +47,8 @@ class Facts:
         if self.learning and not isinstance(b, int):
             latest = max(sizes.factors(b), key=_rank)
             rest = b - sizes.of_factor(latest)
-            if max(_rank(a), _rank(rest)) < _rank(latest) or (rest == 0 and _rank(a) == _rank(b)):
+            two_factors = rest == 0 and not isinstance(a, int) and a.factor is not None
+            if two_factors or max(_rank(a), _rank(rest)) < _rank(latest):
                 self._equal[latest] = a - rest
                 self._resolved.clear()
         return a

@@ -206,8 +206,8 @@ def truncdiv(a: Size, b: Size) -> Size:
         return exact
     if isinstance(a, int) and isinstance(b, int) and b:
         return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-    low = truncdiv(int(bounds(a)[0]), b) if bounds(a)[0] > -INF and at_most(1, b) else None
-    return _apply("truncdiv", (a, b), min(low, 0) if isinstance(low, int) else -INF, INF)
+    low, least = bounds(a)[0], bounds(b)[0]
+    return _apply("truncdiv", (a, b), -(-low // least) if low > -INF and least >= 1 else -INF, INF)
 
 
 def minimum(*sizes: Size) -> Size:
@@ -239,7 +239,7 @@ def or_else(size: Size, fallback: Size) -> Size:
         return fallback
     if vanishes_with(fallback, size):
         return size
-    return _apply("or_else", (size, fallback), min(1, max(bounds(fallback)[0], 0)), INF)
+    return _apply("or_else", (size, fallback), min(bounds(size)[0] or 1, bounds(fallback)[0]), INF)
 
 
 def vanishes_with(size: Size, cause: Size) -> bool:
