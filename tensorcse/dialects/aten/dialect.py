@@ -1,0 +1,156 @@
+"""The answers that the passes get about PyTorch's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorcse.dialects.aten import calls, layouts, movement, tables
+from tensorcse.dialects.aten.effects import Effects, effects
+from tensorcse.ir import sizes
+from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Permit
+from tensorcse.ir.facts import Facts
+from tensorcse.ir.forms import Form
+from tensorcse.ir.program import Atom, Attrs, Binding
+from tensorcse.ir.types import UNKNOWN, Type
+
+
+class AtenDialect(Dialect):
+    """Types come from tracing, so they are inferred only for what `build` makes.
+
+    Args:
+        exact_strides: A copy may be dropped or made in another way if the traced layouts agree.
+        exact_sizes: Traced shapes hold at every size that the program accepts.
+        differentiated: See `Dialect`.
+        prims: Casts are spelled as Inductor needs them.
+    """
+
+    name = "aten"
+    observable_storage = True
+
+    def __init__(
+        self,
+        exact_strides: bool = True,
+        exact_sizes: bool = True,
+        differentiated: bool = False,
+        prims: bool = False,
+    ) -> None:
+        self._exact_strides, self._exact_sizes, self._prims = exact_strides, exact_sizes, prims
+        self.differentiated = differentiated
+        self.settings = {
+            "exact_strides": exact_strides,
+            "exact_sizes": exact_sizes,
+            "differentiated": differentiated,
+            "prims": prims,
+        }
+        self.schemas = calls.Schemas()
+        self._asked: tuple[Binding, object, Effects] | None = None
+
+    def _effects(self, binding: Binding) -> Effects:
+        """Passes ask several questions about one binding in a row."""
+        if binding.bodies:
+            return effects(binding, self.schemas)
+        if not self._asked or self._asked[0] is not binding or self._asked[1] != binding.operands:
+            self._asked = binding, binding.operands, effects(binding, self.schemas)
+        return self._asked[2]
+
+    def permits(self, binding: Binding) -> Permit:
+        return self._effects(binding).permits
+
+    def writes(self, binding: Binding) -> Sequence[Atom]:
+        return self._effects(binding).writes
+
+    def is_barrier(self, binding: Binding) -> bool:
+        return self._effects(binding).is_barrier
+
+    def aliases(self, binding: Binding) -> Sequence[Atom]:
+        return self._effects(binding).aliases
+
+    def is_view(self, binding: Binding) -> bool:
+        return self._effects(binding).is_view
+
+    def cannot_fail(self, binding: Binding) -> bool:
+        schema, types = self.schemas[binding.op], [atom.type for atom in binding.uses()]
+        if schema is None or not schema.name.startswith(tables.BUILT_IN) or not self._exact_sizes:
+            return False
+        # Data-dependent sizes agree only once an assertion has said so.
+        if any(t.shape is None or any(sizes.bounds(s)[0] < 0 for s in t.shape) for t in types):
+            return False
+        if any(type.layout == layouts.NUMBER for type in types):
+            return False
+        if schema.name in tables.FAIL_ON_INTEGERS:
+            return all(_is_float(result.type) for result in binding.defines())
+        return "pointwise" in schema.tags or schema.name in tables.TOTAL
+
+    def infer(self, binding: Binding, facts: Facts) -> Sequence[Type] | None:
+        if [result.type for result in binding.defines()] != [UNKNOWN]:
+            return None
+        built = movement.built_type(binding, self.schemas[binding.op])
+        return built and [built]
+
+    def canonical_attrs(self, binding: Binding) -> Attrs:
+        schema = self.schemas[binding.op]
+        if schema is None:
+            return binding.attrs
+        attrs = {**binding.attrs, **calls.with_defaults(binding, schema)}
+        if rank := _rank_of_axes(binding, schema.name):
+            for name in attrs.keys() & tables.AXIS_ARGUMENTS:
+                attrs[name] = _from_start(attrs[name], rank)
+        return attrs
+
+    def swapped(self, binding: Binding) -> str | None:
+        alpha = binding.attrs.get("alpha", 1)
+        if binding.op not in tables.SWAPPED or len(binding.operands) != 2 or alpha != 1:
+            return None
+        a, b = (atom.type for atom in binding.uses())
+        # A number, or a tensor of another dtype, is rounded differently in second place.
+        if a.dtype != b.dtype or a.shape is None or b.shape is None or "complex" in str(a.dtype):
+            return None
+        if layouts.NUMBER in (a.layout, b.layout) or (a.shape != b.shape and "16" in str(a.dtype)):
+            return None
+        if binding.op in tables.ORDERED_ON_FLOATS and _is_float(a):
+            return None
+        # The result takes its strides from the first operand that has a say.
+        alike = a == b or (layouts.is_contiguous(a) and layouts.is_contiguous(b))
+        flat = max(len(a.shape), len(b.shape)) <= 1
+        return tables.SWAPPED[binding.op] if flat or (alike and self._exact_strides) else None
+
+    def form(self, binding: Binding, facts: Facts) -> Form | None:
+        schema = self.schemas[binding.op]
+        # Equal forms are merged whatever their attributes, so they would cross phases.
+        if schema is None or calls.PHASE in binding.attrs or not self._exact_sizes:
+            return None
+        if not self._exact_strides and schema.name not in tables.VIEWS:
+            return None
+        return movement.form(binding, schema)
+
+    def build(self, form: Form, out: Emitter) -> Atom | None:
+        return movement.build(form, out, prims=self._prims)
+
+    def control(self, binding: Binding) -> Control | None:
+        if not calls.has_captures(binding):
+            return None
+        if binding.op == calls.WHILE_LOOP:
+            return Loop(entered=False)
+        condition = binding.operands[0] if binding.operands else None
+        return condition and Branch(condition)
+
+
+def _is_float(type: Type) -> bool:
+    return "float" in (type.dtype or "")
+
+
+def _rank_of_axes(binding: Binding, name: str) -> int:
+    """The rank that its negative axes count back from, or 0 if that is not known."""
+    counted: Sequence[Atom | None] = ()
+    if name in tables.AXES_OF_RESULT or name == "aten.cat":
+        counted = binding.results
+    elif name in tables.AXES_OF_OPERAND:
+        counted = binding.operands
+    return len(counted[0].type.shape or ()) if counted and counted[0] else 0
+
+
+def _from_start(axis: Any, rank: int) -> Any:
+    if isinstance(axis, tuple):
+        return tuple(_from_start(each, rank) for each in axis)
+    return axis % rank if type(axis) is int else axis

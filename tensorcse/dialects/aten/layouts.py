@@ -1,0 +1,75 @@
+"""Where the elements of a value lie. Programs can observe that, so stand-ins must agree in it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tensorcse.ir import sizes
+from tensorcse.ir.forms import Cast, Concat, Expand, Form, Reshape, Slice, Transpose
+from tensorcse.ir.program import Atom
+from tensorcse.ir.sizes import Size
+from tensorcse.ir.types import Shape, Type
+
+
+class Strided(NamedTuple):
+    device: str
+    strides: Shape
+    offset: Size
+
+
+NUMBER = "number"
+"""The layout of a Python int, float or bool."""
+SEQUENCE = Type(layout="sequence")
+"""A tuple or list that is used whole."""
+
+
+def integer(value: Size | None) -> Type:
+    return Type("int64", (), None if value is None else (value,), NUMBER)
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(sizes.product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_contiguous(type: Type) -> bool:
+    """Strictly: the strides of axes of size one decide the memory format of later results."""
+    if type.shape is None or 0 in type.shape or not isinstance(type.layout, Strided):
+        return False
+    return type.layout.strides == contiguous_strides(type.shape)
+
+
+def type_of(form: Form) -> Type | None:
+    """The type that PyTorch gives the result, in the cases where that is plain."""
+    source = form.sources[0] if isinstance(form, Concat) else form.source
+    dtype, shape, _, layout = source.type
+    if shape is None or not isinstance(layout, Strided):
+        return None
+    strides, offset = layout.strides, layout.offset
+    match form:
+        case Transpose(_, permutation):
+            shape, strides = (tuple(each[i] for i in permutation) for each in (shape, strides))
+        case Slice(_, axis, start, stop):
+            shape, offset = _with(shape, axis, stop - start), offset + start * strides[axis]
+        case Expand(_, target) if 1 not in target[: len(target) - len(shape)]:
+            added = len(target) - len(shape)
+            kept = zip(shape, target[added:], strides, strict=True)
+            shape, strides = target, (0,) * added + tuple(s if a == b else 0 for a, b, s in kept)
+        case Reshape(_, target) if is_contiguous(source.type):
+            shape, strides = target, contiguous_strides(target)
+        case Cast(_, dtype) if is_contiguous(source.type):
+            offset = 0
+        case Concat(parts, axis) if all(is_contiguous(part.type) for part in parts):
+            shape = _with(shape, axis, sum(_extent(part, axis) for part in parts))
+            strides, offset = contiguous_strides(shape), 0
+        case _:
+            return None
+    return Type(dtype, shape, None, Strided(layout.device, strides, offset))
+
+
+def _with(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _extent(atom: Atom, axis: int) -> Size:
+    assert atom.type.shape is not None
+    return atom.type.shape[axis]

@@ -1,0 +1,106 @@
+"""What schemas and tags leave out or get wrong. Names stand for all overloads of an operator."""
+
+
+def _names(prefix: str, names: str) -> frozenset[str]:
+    return frozenset(f"{prefix}.{name}" for name in names.split())
+
+
+BUILT_IN = ("aten.", "prims.")
+
+VIEWS = _names(
+    "aten",
+    """_unsafe_view alias as_strided chunk detach diagonal expand narrow permute select slice split
+    split_with_sizes squeeze t transpose unbind unfold unsqueeze view""",
+)
+"""They never copy."""
+
+UNDECLARED_ALIASES = _names(
+    "aten",
+    """_unsafe_view align_tensors broadcast_tensors coalesce data dequantize einsum lift meshgrid
+    sum_to_size to_dense to_sparse type_as unsafe_split unsafe_split_with_sizes""",
+) | _names("prims", "convert_element_type device_put inductor_force_stride_order")
+"""They may return an operand, or a view of it."""
+
+CASTS = _names("aten", "to type_as") | _names("prims", "convert_element_type")
+"""They copy when the dtype changes."""
+
+UPDATE_RUNNING_STATISTICS = _names(
+    "aten",
+    """_batch_norm_impl_index batch_norm batch_norm_gather_stats batch_norm_gather_stats_with_counts
+    batch_norm_update_stats cudnn_batch_norm instance_norm miopen_batch_norm native_batch_norm""",
+)
+
+UNINITIALIZED = _names(
+    "aten",
+    """_empty_affine_quantized _empty_per_channel_affine_quantized empty empty_like empty_permuted
+    empty_quantized empty_strided new_empty new_empty_strided""",
+) | _names("prims", "empty empty_permuted empty_strided")
+
+UNTAGGED_EFFECTS = _names(
+    "aten",
+    """_functional_assert_async _functional_assert_scalar _functional_sym_constrain_range
+    _functional_sym_constrain_range_for_size _make_dep_token""",
+) | _names("prims", "_make_token inductor_lookup_seed inductor_randint inductor_random")
+
+GLOBAL_EFFECTS = _names("aten", "_backward")
+
+FUNCTIONALIZED = _names(
+    "higher_order", "auto_functionalized auto_functionalized_v2 triton_kernel_wrapper_functional"
+)
+"""Wrappers that let an operator write to copies of its operands."""
+
+SEQUENCED = _names("higher_order", "run_and_save_rng_state run_with_rng_state with_effects")
+"""Wrappers around an operator whose effects are on no tensor."""
+
+AS_PURE_AS_THEIR_BODIES = _names(
+    "higher_order",
+    """associative_scan cond flex_attention flex_attention_backward invoke_subgraph map_impl scan
+    while_loop while_loop_stack_output wrap_with_autocast wrap_with_set_grad_enabled""",
+)
+
+READ_STORAGE = _names(
+    "aten", "as_strided as_strided_ as_strided_copy as_strided_scatter resize resize_ set_"
+) | _names("prims", "as_strided as_strided_scatter")
+"""They can reach elements that lie outside their operand."""
+
+NEED_STRIDES = _names("aten", "_reshape_alias _unsafe_view sym_stride view view_as view_as_complex")
+"""They fail or give something else when their operand has other strides."""
+
+CLAMP_SIZES = _names("aten", "chunk slice split squeeze tensor_split")
+"""The shapes that tracing gives them can be wrong where a dynamic size is 0 or 1."""
+
+TOTAL = _names(
+    "aten",
+    """_log_softmax _softmax _to_copy _unsafe_view addmm alias bmm cat clone expand full full_like
+    layer_norm linear log_softmax matmul mean mm native_layer_norm ones ones_like permute reshape
+    scalar_tensor softmax stack sum sym_size t transpose unsqueeze view zeros zeros_like""",
+) | _names("prims", "convert_element_type")
+"""Besides pointwise operators, those that fail on no values of the shapes that were traced."""
+
+FAIL_ON_INTEGERS = _names("aten", "div floor_divide fmod pow remainder")
+
+AXES_OF_OPERAND = _names(
+    "aten",
+    """_log_softmax _softmax amax amin argmax argmin cat chunk cumprod cumsum flatten flip gather
+    index_select log_softmax logsumexp max mean min narrow permute prod select slice softmax sort
+    split split_with_sizes squeeze std sum sym_size topk transpose unbind var var_mean""",
+)
+AXES_OF_RESULT = _names("aten", "stack unsqueeze")
+AXIS_ARGUMENTS = ("dim", "dim0", "dim1", "dims", "start_dim", "end_dim")
+
+SWAPPED = {
+    "aten.lt.Tensor": "aten.gt.Tensor",
+    "aten.gt.Tensor": "aten.lt.Tensor",
+    "aten.le.Tensor": "aten.ge.Tensor",
+    "aten.ge.Tensor": "aten.le.Tensor",
+} | {
+    op: op
+    for op in _names(
+        "aten",
+        """__and__.Tensor __or__.Tensor __xor__.Tensor add.Tensor bitwise_and.Tensor
+        bitwise_or.Tensor bitwise_xor.Tensor eq.Tensor logical_and.default logical_or.default
+        logical_xor.default maximum.default minimum.default mul.Tensor ne.Tensor""",
+    )
+}
+ORDERED_ON_FLOATS = _names("aten", "maximum.default minimum.default")
+"""Of 0.0 and -0.0 they return the one in a certain place."""
