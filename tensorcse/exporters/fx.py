@@ -203,6 +203,8 @@ class _Writer:
                 node.meta.pop(key, None)
             fake_values.set_value(node, fake_values.evaluate(node, self._shared.mode))
             return
+        if node.meta.get("val") is not origin.value:  # a rule's binding has had the node before
+            fake_values.set_value(node, origin.value)
         # Inductor reads aliasing from fake values, so they must not share storage by accident.
         dialect, repeated = self._shared.dialect, origin in self._shared.origins
         self._shared.origins.add(origin)

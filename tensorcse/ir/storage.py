@@ -101,7 +101,10 @@ class Storages:
         if self._root(result) is not self._root(atom):
             if result not in self._roots:
                 self._roots[result] = self._root(atom)  # its views follow it
-            self._join(self._find(result), self._find(atom))
+            old, new = self._find(result), self._find(atom)
+            if result not in self._bases and old.owner is not None:
+                old.owner = new.owner  # it is no longer allocated
+            self._join(old, new)
 
     def _expose(self, atom: Atom) -> None:
         pending = [atom]
@@ -109,7 +112,7 @@ class Storages:
             if (atom := pending.pop()) not in self._exposed:
                 self._exposed.add(atom)
                 self._find(atom).escapes = True
-                pending += self._bases.get(atom, ())
+                pending += [*self._bases.get(atom, ()), self._root(atom)]
 
     def _root(self, atom: Atom) -> Atom:
         while atom in self._roots:

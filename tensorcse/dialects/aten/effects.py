@@ -58,8 +58,10 @@ def _without_schema(binding: Binding, schemas: calls.Schemas) -> Effects:
     if op in tables.SEQUENCED:
         return Effects(Permit.NONE, aliases=uses)
     if op in tables.AS_PURE_AS_THEIR_BODIES and not any(e.writes or e.is_barrier for e in inner):
-        fresh = op == calls.COND and _returns_fresh(binding, schemas)
-        return Effects(Permit.PURE, aliases=() if fresh else uses)
+        if not _returns_fresh(binding, schemas):
+            return Effects(Permit.PURE, aliases=uses)
+        carried = [atom for atom in uses if atom in binding.operands] if op in tables.LOOPS else []
+        return Effects(Permit.PURE, aliases=carried)
     return _unknown(binding)
 
 

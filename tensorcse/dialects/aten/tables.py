@@ -52,10 +52,13 @@ FUNCTIONALIZED = _names(
 SEQUENCED = _names("higher_order", "run_and_save_rng_state run_with_rng_state with_effects")
 """Wrappers around an operator whose effects are on no tensor."""
 
-AS_PURE_AS_THEIR_BODIES = _names(
+LOOPS = _names("higher_order", "associative_scan scan while_loop while_loop_stack_output")
+"""With no iteration they may return what they were given."""
+
+AS_PURE_AS_THEIR_BODIES = LOOPS | _names(
     "higher_order",
-    """associative_scan cond flex_attention flex_attention_backward invoke_subgraph map_impl scan
-    while_loop while_loop_stack_output wrap_with_autocast wrap_with_set_grad_enabled""",
+    """cond flex_attention flex_attention_backward invoke_subgraph map_impl
+    wrap_with_autocast wrap_with_set_grad_enabled""",
 )
 
 READ_STORAGE = _names(
