@@ -19,10 +19,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorcse.ir import sizes
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import CALLEE, Attrs, Binding, Body, Function, Module, Opaque, Slot, Var
-from tensorcse.ir.sizes import Expr
-from tensorcse.ir.types import MAX_CONTENTS, Type
+from tensorcse.ir.types import Type
 
 
 class MalformedError(Exception):
@@ -167,15 +167,13 @@ def _type_fault(checked: Type) -> str:
     dtype, shape, contents, _ = checked
     if not isinstance(dtype, str | None):
         return "has a dtype that is no string"
-    for sizes in (shape, contents):
-        if not isinstance(sizes, tuple | None) or {*map(type, sizes or ())} - {int, Expr}:
+    for items in (shape, contents):
+        if not isinstance(items, tuple | None) or {*map(type, items or ())} - {int, sizes.Expr}:
             return "holds something other than a tuple of sizes"
     if any(isinstance(size, int) and size < 0 for size in shape or ()):
         return "has a negative size"
-    if contents is not None:
-        fitting = [(len(contents),), ()] if len(contents) == 1 else [(len(contents),)]
-        if len(contents) > MAX_CONTENTS or shape not in (None, *fitting):
-            return "has contents that do not fit its shape"
+    if contents is not None and shape is not None and sizes.product(shape) != len(contents):
+        return "has contents that do not fit its shape"
     return ""
 
 
