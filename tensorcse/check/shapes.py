@@ -16,7 +16,7 @@ Relation = Callable[[Sizes], Sizes]
 
 # What counts as large, in positions of one input. Tokens just pass the common limit of 512.
 _LARGE_SEQUENCE, _LARGE_GRID, _LARGE_SIGNAL = 640, 64 * 64, 256 * 256
-_LARGE_BATCH_ELEMENTS, _ELEMENTS_PER_TOKEN = 1 << 19, 256
+_LARGE_BATCH_ELEMENTS, _ELEMENTS_PER_TOKEN = 1 << 20, 256
 _LENGTHS = (16, 32, 64, 128, 224, 256, 384, 512, 1024, 3000, 16000)
 _MAX_RELATED = 4
 
@@ -56,7 +56,8 @@ class ShapeSpace:
 
     def first_guesses(self) -> Iterator[tuple[int, int, Relation]]:
         """Arguments for `shapes`, the cheapest and likeliest first."""
-        plain = [_unrelated, *(partial(_equal, groups) for groups in self._groupings())]
+        plain: list[Relation] = [_unrelated]
+        plain += [partial(_equal, groups) for groups in self._groupings()]
         for length in _LENGTHS:
             if length ** self._most_lengths() > 4 * _LARGE_SIGNAL and length > _LENGTHS[0]:
                 return

@@ -36,6 +36,7 @@ def invent_values(
     inputs: Sequence[Input], uses: Uses, shapes: Shapes, caution: Caution, seed: int
 ) -> Feeds:
     rng = np.random.default_rng(seed)
+    low, high = caution.value
     # A vector of lengths describes the first input that has a length.
     length = next((shape[1] for shape in shapes.values() if len(shape) > 1), None)
 
@@ -56,13 +57,13 @@ def invent_values(
             setting = length is not None and len(shape) < 2
             values = _floats(rng, shape, caution, setting)
         elif caution is not Caution.BOLD:
-            values = rng.integers(*caution.value, shape)
+            values = rng.integers(low, high, shape)
         elif length is not None and len(shape) < 2 and _LENGTHS.search(spec.name):
             values = _row_lengths(math.prod(shape), length).reshape(shape)
         elif spec.dtype.itemsize == 1:  # pixels, or quantized values
             values = rng.integers(1, 128, shape)
         else:
-            values = rng.integers(*caution.value, shape)
+            values = rng.integers(low, high, shape)
         return np.asarray(values).astype(spec.dtype)
 
     try:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
@@ -123,7 +124,7 @@ def _raw_data_of(tensor: TensorProto, size: int) -> Data:
     return Computed(size, lambda: tensor.raw_data)
 
 
-def _fields_except(message: Message, name: str) -> dict[str, object]:
+def _fields_except(message: Message, name: str) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields() if field.name != name}
 
 
