@@ -10,7 +10,7 @@ from typing import Protocol
 from tensorcse.ir.constants import Array
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
-from tensorcse.ir.program import Atom, Attrs, Binding, Body, Var
+from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Var
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
 
@@ -58,6 +58,9 @@ class Emitter(Protocol):
 
     def producer(self, atom: Atom | None) -> Binding | None:
         """The binding that made `atom`, if its operands still hold what it read."""
+
+    def used_once(self, atom: Atom) -> bool:
+        """Whether rewriting its one reader would make `atom` dead. A guide to profit, no proof."""
 
     def holder(self, key: Type | Size) -> Binding | None:
         """The first available binding with that type and contents, or that size among them."""
@@ -130,6 +133,10 @@ class Dialect:
     def rewrite(self, binding: Binding, out: Emitter) -> Atom | None:
         """This dialect's own rules: a simpler value for a pure binding with one result."""
         return None
+
+    def restructure(self, function: Function) -> list[str]:
+        """Rewrites that must see all users of a value. Returns the operators that it removed."""
+        return []
 
     def evaluator(self, binding: Binding) -> Callable[[Sequence[Array | None]], Array] | None:
         """A function that gives the one result exactly as the runtime does, or raises."""

@@ -74,6 +74,8 @@ class Facts:
     def positive(self, size: Size) -> bool:
         if sizes.bounds(size)[0] > 0 or size in self._positive:
             return True
+        if (choice := sizes.arguments(size, "or_else")) and self.nonnegative(choice[0]):
+            return any(map(self.positive, choice))
         if parts := sizes.arguments(size, "broadcast") + sizes.arguments(size, "min"):
             return all(map(self.positive, parts))
         return self._exceeds(size, 1)
@@ -93,5 +95,3 @@ class Facts:
 
 def _rank(size: Size | Factor) -> tuple[int, int]:
     return (-1, 0) if isinstance(size, int) else (size.age, size.complexity)
-
-

@@ -283,7 +283,9 @@ def substitute(size: Size, values: Mapping[Factor, Size]) -> Size:
         return size
     total: Size = 0
     for monomial, coefficient in size.terms.items():
-        parts = (changed[f] if f in changed else of_factor(f) for f, n in monomial for _ in range(n))
+        parts = (
+            changed[f] if f in changed else of_factor(f) for f, n in monomial for _ in range(n)
+        )
         total = total + product(parts) * coefficient
     return total
 
@@ -302,7 +304,9 @@ def show(size: Size, name: Callable[[Symbol], str] = str) -> str:
     for monomial, coefficient in _terms(size).items():
         parts = sorted(show_factor(factor) for factor, power in monomial for _ in range(power))
         scale = [str(abs(coefficient))] if abs(coefficient) != 1 or not parts else []
-        terms.append((not parts, parts, ("-" if coefficient < 0 else "+") + "*".join(scale + parts)))
+        terms.append(
+            (not parts, parts, ("-" if coefficient < 0 else "+") + "*".join(scale + parts))
+        )
     return "".join(text for *_, text in sorted(terms)).removeprefix("+") or "0"
 
 
@@ -331,7 +335,9 @@ def _combine(left: Monomial, right: Monomial, sign: int) -> Monomial:
     return frozenset(item for item in powers.items() if item[1])
 
 
-def _apply(function: str, args: tuple[Size, ...] | frozenset[Size], low: float, high: float) -> Size:
+def _apply(
+    function: str, args: tuple[Size, ...] | frozenset[Size], low: float, high: float
+) -> Size:
     if low == high:
         return int(low)
     return _polynomial({frozenset({(Applied(function, args, low, high), 1)}): 1})
@@ -355,6 +361,6 @@ def _extreme(
 
 def _yields_to(part: Size, parts: set[Size]) -> bool:
     if choice := arguments(part, "or_else"):
-        return choice[0] in parts
+        return parts.issuperset(arguments(choice[0], "broadcast") or choice[:1])
     symbolic = [arg for arg in arguments(part, "min") if not (isinstance(arg, int) and arg >= 1)]
     return len(symbolic) == 1 and symbolic[0] in parts

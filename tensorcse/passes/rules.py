@@ -47,6 +47,13 @@ def transpose_of_transpose(form: Transpose, form_of: FormOf) -> Form | None:
     return Transpose(inner.source, tuple(inner.permutation[axis] for axis in form.permutation))
 
 
+def only_unit_axes_move(form: Transpose, _: FormOf) -> Form | None:
+    shape = form.source.type.shape or ()
+    long_axes = [axis for axis in form.permutation if shape[axis] != 1]
+    moved = tuple(shape[axis] for axis in form.permutation)
+    return Reshape(form.source, moved) if long_axes == sorted(long_axes) else None
+
+
 def same_dtype(form: Cast, _: FormOf) -> Form | None:
     return Identity(form.source) if form.source.type.dtype == form.dtype else None
 
@@ -112,7 +119,7 @@ RULES: dict[type, tuple[Rule, ...]] = {
     Identity: (),
     Reshape: (same_shape, reshape_of_reshape),
     Expand: (same_shape, expand_of_expand),
-    Transpose: (identity_permutation, transpose_of_transpose),
+    Transpose: (identity_permutation, transpose_of_transpose, only_unit_axes_move),
     Cast: (same_dtype, cast_of_lossless_cast),
     Slice: (whole_slice, slice_of_slice, slice_of_concat),
     Concat: (single_part, empty_parts, concat_of_adjacent_slices),

@@ -26,5 +26,10 @@ def simplify(module: Module, after_pass: Callable[[Module], object] = lambda _: 
         folded = fold_weights(module, pool)
         after_pass(module)
         if not folded and changes.total() == before:
-            break
+            # Last, because it hides forms that the rules above would have looked through.
+            removed = module.dialect.restructure(module.main)
+            after_pass(module)
+            if not removed:
+                break
+            changes.simplified.update(removed)
     return Changes(+changes.merged, +changes.simplified, +changes.hoisted)

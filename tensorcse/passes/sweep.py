@@ -12,7 +12,7 @@ from tensorcse.ir.constants import Const, ConstantPool
 from tensorcse.ir.dialect import Branch, Control, Dialect, Loop, Permit, permits
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form, Identity
-from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Var
+from tensorcse.ir.program import Atom, Attrs, Binding, Function, Var
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.storage import Storages
 from tensorcse.ir.types import UNKNOWN, Type, static
@@ -63,6 +63,7 @@ class _Sweep:
         self._storages = Storages(shared.dialect) if shared.dialect.observable_storage else None
         self._values: dict[Atom, Atom] = {}
         self._producers: dict[Atom | None, Binding] = {}
+        self._uses: Counter[Atom] = Counter()
         self._forms: dict[Binding, Form] = {}
         self._available: dict[Hashable, Binding] = {}
         self._function = Function([], [], [])
@@ -89,6 +90,9 @@ class _Sweep:
             return None
         return binding
 
+    def used_once(self, atom: Atom) -> bool:
+        return self._uses[atom] == 1
+
     def holder(self, key: Type | Size) -> Binding | None:
         return self._available.get(key)
 
@@ -96,6 +100,8 @@ class _Sweep:
         remove_dead_code(function, self._dialect, self._shared.permits)  # it must teach no facts
         if self._storages:
             self._storages.scan(function)
+        self._uses.update(function.results)
+        self._uses.update(atom for binding in function.bindings for atom in binding.uses())
         outer, self._function = self._function, function
         known = len(self._available)
         bindings, function.bindings = function.bindings, []
@@ -191,6 +197,7 @@ class _Sweep:
                 storages.stand_in(result, atom)
         for result, atom in pairs:
             self._values[result] = atom
+            self._uses[atom] += self._uses[result]
             if not atom.name:  # a value that a rule has just built
                 atom.name = result.name
         return True

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from tensorcse.dialects.onnx import evaluation, forms, inference, operators, rewrites
+from tensorcse.dialects.onnx import (
+    batch_axes,
+    evaluation,
+    forms,
+    inference,
+    operators,
+    rewrites,
+    splits,
+)
 from tensorcse.dialects.onnx.node import NO_ANSWER, Node, elements
 from tensorcse.ir.constants import Array, Const
 from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Permit
@@ -161,6 +169,13 @@ class OnnxDialect(Dialect):
             return rewrites.rewrite(self.node(binding, out.facts), out)
         except NO_ANSWER:
             return None
+
+    def restructure(self, function: Function) -> list[str]:
+        if not self.knows("Split"):
+            return []
+        return batch_axes.remove_regrouping(function, self.opset) or splits.join_slices(
+            function, lambda binding: self.form(binding, Facts()), self.opset
+        )
 
     def evaluator(self, binding: Binding) -> Callable[[Sequence[Array | None]], Array] | None:
         return evaluation.evaluator(self.node(binding, Facts()))

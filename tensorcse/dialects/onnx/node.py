@@ -12,7 +12,6 @@ from tensorcse.ir.program import Atom, Binding, Opaque
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import MAX_CONTENTS, UNKNOWN, Shape, Type, static
 
-
 T = TypeVar("T")
 
 

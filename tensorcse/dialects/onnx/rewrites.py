@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from tensorcse.dialects.onnx import forms, shapes
+from tensorcse.dialects.onnx import forms, layout_rewrites, operators, shapes
 from tensorcse.dialects.onnx.forms import integers
 from tensorcse.dialects.onnx.node import Node, Unproven, known
 from tensorcse.dialects.onnx.protos import DTYPE_CODES
@@ -134,18 +134,27 @@ def single_operand(node: Node, _: Emitter) -> Atom | None:
 
 
 _ON_SIZES = (sizes_from_their_source, sizes_from_their_parts, scalar_from_its_vector)
+_BROADCASTING = (operators.BROADCASTING - {"PRelu"}) | operators.COMPARISONS | {"MatMul"}
 _BY_OPERATOR: dict[str, tuple[Rewrite, ...]] = {
-    **dict.fromkeys(_NEUTRAL, (neutral_operand,)),
-    **dict.fromkeys(("Max", "Min", "Sum"), (single_operand,)),
+    **dict.fromkeys(_BROADCASTING, (layout_rewrites.implicit_broadcast,)),
+    **dict.fromkeys(_NEUTRAL, (neutral_operand, layout_rewrites.implicit_broadcast)),
+    **dict.fromkeys(("Max", "Min", "Sum"), (single_operand, layout_rewrites.implicit_broadcast)),
     "CastLike": (cast_like_known_type,),
+    "Conv": (layout_rewrites.padding_in_convolution,),
     "Dropout": (inference_dropout,),
     "Expand": (constant_expand_target,),
     "Neg": (involution,),
     "Not": (involution,),
     "Pad": (no_padding,),
-    "Reshape": (constant_reshape_target,),
+    "Reshape": (
+        layout_rewrites.tiling_as_broadcast,
+        layout_rewrites.fill_in_final_shape,
+        layout_rewrites.transpose_without_unit_axes,
+        constant_reshape_target,
+    ),
     "Tile": (single_tile,),
-    "Where": (constant_condition,),
+    "Transpose": (layout_rewrites.transpose_before_tiling,),
+    "Where": (constant_condition, layout_rewrites.implicit_broadcast),
 }
 
 

@@ -57,7 +57,23 @@ def _like_first(node: Node) -> list[Type]:
 @rule(*operators.BROADCASTING, *operators.COMPARISONS, "Where")
 def _broadcasting(node: Node) -> list[Type]:
     dtype = "bool" if node.op in operators.COMPARISONS else node.dtype(int(node.op == "Where"))
-    return [Type(dtype, broadcast([atom.type.shape for atom in node.operands()]))]
+    outlines = [atom.type.shape for atom in node.operands()]
+    shape = broadcast(outlines)
+    for outline in outlines if shape else ():
+        if outline != shape:
+            for size, stretched in zip(
+                reversed(outline or ()), reversed(shape or ()), strict=False
+            ):
+                _rule_out_fallback(node, size, stretched)
+    return [Type(dtype, shape)]
+
+
+def _rule_out_fallback(node: Node, size: Size, stretched: Size) -> None:
+    """or_else(n, 8) broadcasts to n only where n is not zero."""
+    match sizes.arguments(size, "or_else"):
+        case (wanted, int(fallback)) if wanted == stretched and fallback > 1:
+            node.facts.equate(size, wanted)
+            node.facts.note_positive(wanted)
 
 
 @rule("IsInf", "IsNaN")
