@@ -14,6 +14,8 @@ from tensorcse.ir.program import Atom, Attrs, Binding, Function, Var
 class Keys:
     def __init__(self, dialect: Dialect, pool: ConstantPool) -> None:
         self._dialect, self._pool = dialect, pool
+        self._numbers: dict[Hashable, int] = {}
+        self._functions: dict[Function, int] = {}
 
     def binding(
         self, binding: Binding, number: Callable[[Atom], Hashable] | None = None
@@ -27,7 +29,11 @@ class Keys:
         if (swapped := dialect.swapped(binding)) is not None:
             call = frozenset({call, (swapped, operands[::-1])})
         bodies = tuple(
-            (body.role, body.function, tuple(map(number or _itself, body.captures or ())))
+            (
+                body.role,
+                self._functions.get(body.function, body.function),
+                tuple(map(number or _itself, body.captures or ())),
+            )
             for body in binding.bodies
         )
         required = [
@@ -36,7 +42,7 @@ class Keys:
         return call, self._attrs(dialect.canonical_attrs(binding)), bodies, len(required)
 
     def function(self, function: Function) -> Hashable:
-        """Equal for closed functions that differ only in names."""
+        """Equal for closed functions that differ only in names and types."""
         places: dict[Atom, Hashable] = {param: i for i, param in enumerate(function.params)}
 
         def number(atom: Atom) -> Hashable:
@@ -49,7 +55,9 @@ class Keys:
             for result in binding.defines():
                 places[result] = len(places)
         results = tuple(map(number, function.results))
-        return len(function.params), tuple(steps), results, self._attrs(function.attrs)
+        key = len(function.params), tuple(steps), results, self._attrs(function.attrs)
+        self._functions[function] = self._numbers.setdefault(key, len(self._numbers))
+        return self._functions[function]
 
     def _attrs(self, attrs: Attrs) -> Hashable:
         return frozenset((name, self._value(v)) for name, v in attrs.items()) if attrs else None

@@ -43,6 +43,7 @@ class _Shared:
     dialect: Dialect
     pool: ConstantPool
     changes: Changes
+    keys: Keys
     permits: dict[object, Permit] = field(default_factory=dict)
     functions: dict[Hashable, Function] = field(default_factory=dict)
     swept: dict[Function, Function] = field(default_factory=dict)
@@ -50,7 +51,7 @@ class _Shared:
 
 def sweep(main: Function, dialect: Dialect, pool: ConstantPool, changes: Changes) -> None:
     """Simplify a function whose bodies are closed, and all that it reaches."""
-    _Sweep(_Shared(dialect, pool, changes)).run(main)
+    _Sweep(_Shared(dialect, pool, changes, Keys(dialect, pool))).run(main)
 
 
 class _Sweep:
@@ -59,7 +60,7 @@ class _Sweep:
     def __init__(self, shared: _Shared) -> None:
         self.facts = Facts()
         self._shared, self._dialect, self._changes = shared, shared.dialect, shared.changes
-        self._keys = Keys(shared.dialect, shared.pool)
+        self._keys = shared.keys
         self._storages = Storages(shared.dialect) if shared.dialect.observable_storage else None
         self._values: dict[Atom, Atom] = {}
         self._producers: dict[Atom | None, Binding] = {}
@@ -204,7 +205,7 @@ class _Sweep:
 
     def _canonicalize(self, binding: Binding, form: Form | None) -> bool:
         result, *others = binding.results or [None]
-        if result is None or any(others) or binding.bodies:
+        if result is None or any(others):
             return False
         if self._storages and not self._storages.is_stable(binding):
             return False

@@ -133,6 +133,12 @@ def single_operand(node: Node, _: Emitter) -> Atom | None:
     return node.operand() if len(node.binding.operands) == 1 else None
 
 
+def element_of_known_sequence(node: Node, out: Emitter) -> Atom | None:
+    sequence = known(out.producer(node.operand()))
+    (position,) = known(node.ints("position", 1))
+    return sequence.operands[position] if sequence.op == "SequenceConstruct" else None
+
+
 _ON_SIZES = (sizes_from_their_source, sizes_from_their_parts, scalar_from_its_vector)
 _BROADCASTING = (operators.BROADCASTING - {"PRelu"}) | operators.COMPARISONS | {"MatMul"}
 _BY_OPERATOR: dict[str, tuple[Rewrite, ...]] = {
@@ -152,6 +158,7 @@ _BY_OPERATOR: dict[str, tuple[Rewrite, ...]] = {
         layout_rewrites.transpose_without_unit_axes,
         constant_reshape_target,
     ),
+    "SequenceAt": (element_of_known_sequence,),
     "Tile": (single_tile,),
     "Transpose": (layout_rewrites.transpose_before_tiling,),
     "Where": (constant_condition, layout_rewrites.implicit_broadcast),
