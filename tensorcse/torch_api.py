@@ -17,7 +17,7 @@ from tensorcse.runtimes import exported
 
 
 def optimize_exported(program: ExportedProgram) -> tuple[ExportedProgram, Report]:
-    module = import_graph(program.graph_module, guarded=False)
+    module = import_graph(program.graph_module, "export")
     report = optimize_module(module)
     return exported.with_graph(program, export_graph(module)), report
 

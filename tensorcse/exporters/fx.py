@@ -82,7 +82,9 @@ class _Writer:
             self._nodes.update(dict.fromkeys(params, node))
         for binding in function.bindings:
             self._binding(binding)
-        results = _decode(function.attrs[RETURNS], [self._nodes[a] for a in function.results], [])
+        results = _decode(
+            function.attrs[RETURNS].value, [self._nodes[a] for a in function.results], []
+        )
         self._node(output, "output", "output", "output").args = (results,)
         self._erase([node for node in before if node not in self._shared.used])
         self._target.recompile()
@@ -233,7 +235,9 @@ class _Writer:
                 (n, [param for atom, param in pairs if self._nodes[atom] is n]) for n in captures
             ]
             subgraph = _Writer(shared, _empty_like(function.origin)).write(function, fed)
-        elif (subgraph := shared.subgraphs.get(function)) is None:
+        elif function in shared.subgraphs:
+            subgraph = shared.subgraphs[function]
+        else:
             subgraph = _Writer(shared, _empty_like(function.origin)).write(function)
             shared.subgraphs[function] = subgraph
         known = [name for name, value in self._attributes.items() if value is subgraph]

@@ -5,18 +5,20 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
 
-from tensorcse.dialects.aten import AtenDialect, calls, movement, tables
+from tensorcse.dialects.aten import AtenDialect, calls, tables
 from tensorcse.dialects.aten.effects import effects
 from tensorcse.importers.fx_types import TypeReader
 from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Module, Opaque, Slot, Var
 from tensorcse.ir.types import Type
 from tensorcse.runtimes import fake_values
 from tensorcse.runtimes.operators import target_name
+
+Runtime = Literal["inductor", "eager", "export"]
 
 RETURNS = "returns"
 """The attribute of a function that says how its results are arranged."""
@@ -36,11 +38,10 @@ class Origin:
     value: object
 
 
-def import_graph(module: fx.GraphModule, *, guarded: bool) -> Module:
-    """`guarded` says that it runs only on the sizes and strides that it was traced for.
-
-    That is so under `torch.compile`. An exported program checks no strides, and few sizes.
-    """
+def import_graph(module: fx.GraphModule, runtime: Runtime) -> Module:
+    # Under torch.compile a graph runs only on the sizes and strides that it was traced for.
+    # An exported program checks no strides, and few sizes.
+    guarded = runtime != "export"
     importer = _Importer(guarded)
     main = importer.function(module, "")
     seen = {name for op in importer.ops for name in (op, op.rpartition(".")[0])}
@@ -51,7 +52,7 @@ def import_graph(module: fx.GraphModule, *, guarded: bool) -> Module:
         exact_strides=seen.isdisjoint(tables.READ_STORAGE) and (guarded or any_strides_do),
         exact_sizes=guarded or any_sizes_do,
         differentiated=_is_differentiated(module.graph, guarded),
-        prims=movement.PRIMS_CAST in seen,
+        inductor=runtime == "inductor",
     )
     return Module(dialect, main, module)
 
@@ -85,7 +86,8 @@ class _Importer:
                 function.params.append(self._define(node))
                 self._symbols.update(fake_values.symbols(node.meta.get("val")))
             elif node.op == "output":
-                function.attrs = {RETURNS: self._encode(node.args[0], function.results, [])}
+                arranged = self._encode(node.args[0], function.results, [])
+                function.attrs = {RETURNS: Opaque(repr(arranged), arranged)}
             elif node.op != "get_attr":
                 function.bindings.append(self._call(node, module, path))
             elif node.target in attributes:

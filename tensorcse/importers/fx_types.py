@@ -22,7 +22,7 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
 
 
 class TypeReader:
-    """Gives equal SymPy expressions equal sizes. See `import_graph` for `guarded`."""
+    """Gives equal SymPy expressions equal sizes. `guarded` says that their ranges are checked."""
 
     def __init__(self, *, guarded: bool) -> None:
         self._guarded = guarded

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from tensorcse.runtimes.fake_values import leaves, map_tensors
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> ExportedProgram:
     """Every size stays dynamic that can."""
-    shapes = ShapesCollection()
+    shapes: Any = ShapesCollection()
 
     def example(tensor: Tensor) -> Tensor:
         # Tracing would take one tensor that is passed twice for one input.
@@ -32,20 +32,23 @@ def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProg
     old, new = (leaves(each.graph.output_node().args) for each in (program, module))
     names = {a.name: b.name for a, b in zip(old, new, strict=True) if isinstance(a, fx.Node)}
     signature = copy.deepcopy(program.graph_signature)
-    _rename([spec.arg for spec in signature.output_specs], names)
-    updated = program._update(
-        module, signature, state_dict=dict(program.state_dict), constants=dict(program.constants)
+    for spec, name in [(spec, spec.arg.name) for spec in signature.output_specs]:
+        spec.arg.name = names.get(name, name)
+    calls = copy.deepcopy(program.module_call_graph)
+    if [node.name for node in module.graph.nodes] != [node.name for node in program.graph.nodes]:
+        for entry in calls:
+            if entry.fqn:  # a submodule may now read values that its signature does not pass
+                entry.signature = None
+    updated = ExportedProgram(
+        module,
+        module.graph,
+        signature,
+        dict(program.state_dict),
+        dict(program.range_constraints),
+        calls,
+        program.example_inputs,
+        dict(program.constants),
+        verifiers=program.verifiers,
     )
     updated._guards_code = list(program._guards_code)
-    present = {node.name for node in module.graph.nodes}
-    for entry in updated.module_call_graph:
-        if entry.signature is not None:
-            arguments = [*entry.signature.inputs, *entry.signature.outputs]
-            if entry.fqn and any(each.name and each.name not in present for each in arguments):
-                entry.signature = None  # the submodule's values were merged with another's
     return updated
-
-
-def _rename(arguments: Sequence[Any], names: Mapping[str, str]) -> None:
-    for argument, name in [(each, each.name) for each in arguments]:
-        argument.name = names.get(name, name)

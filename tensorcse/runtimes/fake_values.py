@@ -35,7 +35,7 @@ def is_strided(value: Tensor) -> bool:
 def share_storage(a: object, b: object) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and is_strided(a) and is_strided(b)):
         return False
-    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+    return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
 
 
 def expression(number: Symbolic) -> Any:

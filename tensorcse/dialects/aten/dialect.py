@@ -22,7 +22,8 @@ class AtenDialect(Dialect):
         exact_strides: A copy may be dropped or made in another way if the traced layouts agree.
         exact_sizes: Traced shapes hold at every size that the program accepts.
         differentiated: See `Dialect`.
-        prims: Casts are spelled as Inductor needs them.
+        inductor: Inductor compiles the result. Views and casts then cost nothing, and dropping one
+            changes which of its patterns fire, so they are merged but not rewritten.
     """
 
     name = "aten"
@@ -33,15 +34,15 @@ class AtenDialect(Dialect):
         exact_strides: bool = True,
         exact_sizes: bool = True,
         differentiated: bool = False,
-        prims: bool = False,
+        inductor: bool = False,
     ) -> None:
-        self._exact_strides, self._exact_sizes, self._prims = exact_strides, exact_sizes, prims
-        self.differentiated = differentiated
+        self._exact_strides, self._exact_sizes = exact_strides, exact_sizes
+        self.differentiated, self._inductor = differentiated, inductor
         self.settings = {
             "exact_strides": exact_strides,
             "exact_sizes": exact_sizes,
             "differentiated": differentiated,
-            "prims": prims,
+            "inductor": inductor,
         }
         self.schemas = calls.Schemas()
         self._asked: tuple[Binding, object, Effects] | None = None
@@ -96,6 +97,8 @@ class AtenDialect(Dialect):
         if rank := _rank_of_axes(binding, schema.name):
             for name in attrs.keys() & tables.AXIS_ARGUMENTS:
                 attrs[name] = _from_start(attrs[name], rank)
+        if binding.op in tables.RESIZE and self._exact_sizes:  # -1 stands for a known size
+            attrs["size"] = binding.defines()[0].type.shape or attrs["size"]
         return attrs
 
     def swapped(self, binding: Binding) -> str | None:
@@ -117,15 +120,16 @@ class AtenDialect(Dialect):
 
     def form(self, binding: Binding, facts: Facts) -> Form | None:
         schema = self.schemas[binding.op]
-        # Equal forms are merged whatever their attributes, so they would cross phases.
-        if schema is None or calls.PHASE in binding.attrs or not self._exact_sizes:
+        if schema is None or self._inductor or not self._exact_sizes:
+            return None
+        if calls.PHASE in binding.attrs:  # equal forms are merged whatever their attributes
             return None
         if not self._exact_strides and schema.name not in tables.VIEWS:
             return None
         return movement.form(binding, schema)
 
     def build(self, form: Form, out: Emitter) -> Atom | None:
-        return movement.build(form, out, prims=self._prims)
+        return movement.build(form, out, prims=self._inductor)
 
     def control(self, binding: Binding) -> Control | None:
         if not calls.has_captures(binding):
@@ -133,7 +137,7 @@ class AtenDialect(Dialect):
         if binding.op == calls.WHILE_LOOP:
             return Loop(entered=False)
         condition = binding.operands[0] if binding.operands else None
-        return condition and Branch(condition)
+        return None if condition is None else Branch(condition)
 
 
 def _is_float(type: Type) -> bool:

@@ -16,9 +16,9 @@ from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Shape, Type, static
 from tensorcse.runtimes.operators import Schema
 
-PRIMS_CAST = "prims.convert_element_type.default"
+_PRIMS_CAST = "prims.convert_element_type.default"
 _RESHAPES = ("aten.view.default", "aten._unsafe_view.default", "aten.unsqueeze.default")
-_CASTS = ("aten._to_copy.default", "aten.to.dtype", PRIMS_CAST)
+_CASTS = ("aten._to_copy.default", "aten.to.dtype", _PRIMS_CAST)
 _COPIES = ("aten.clone.default", "aten.cat.default", *_CASTS)
 
 
@@ -113,7 +113,7 @@ def build(form: Form, out: Emitter, *, prims: bool) -> Atom | None:
             return out.emit("aten.permute.default", [source], {"dims": permutation})
         case Cast(source, dtype):
             attrs = {"dtype": Opaque(f"torch.{dtype}", getattr(torch, dtype))}
-            return out.emit(PRIMS_CAST if prims else "aten._to_copy.default", [source], attrs)
+            return out.emit(_PRIMS_CAST if prims else "aten._to_copy.default", [source], attrs)
         case Slice(source, axis, start, stop):
             extent = (source.type.shape or ())[axis]
             first, last = _index(start, extent), _index(stop, extent)
@@ -157,5 +157,5 @@ def built_type(binding: Binding, schema: Schema | None) -> Type | None:
     if binding.op == "aten.sym_size.int":
         shape, axis = next(binding.uses()).type.shape, binding.attrs["dim"]
         return None if shape is None else layouts.integer(shape[axis])
-    found = schema and form(binding, schema)
-    return found and layouts.type_of(found)
+    found = form(binding, schema) if schema else None
+    return layouts.type_of(found) if found else None

@@ -16,7 +16,7 @@ VIEWS = _names(
 
 UNDECLARED_ALIASES = _names(
     "aten",
-    """_unsafe_view align_tensors broadcast_tensors coalesce data dequantize einsum lift meshgrid
+    """_unsafe_view broadcast_tensors coalesce data dequantize einsum lift meshgrid
     sum_to_size to_dense to_sparse type_as unsafe_split unsafe_split_with_sizes""",
 ) | _names("prims", "convert_element_type device_put inductor_force_stride_order")
 """They may return an operand, or a view of it."""
@@ -89,6 +89,7 @@ AXES_OF_OPERAND = _names(
     split split_with_sizes squeeze std sum sym_size topk transpose unbind var var_mean""",
 )
 AXES_OF_RESULT = _names("aten", "stack unsqueeze")
+RESIZE = _names("aten", "expand.default reshape.default view.default")
 AXIS_ARGUMENTS = ("dim", "dim0", "dim1", "dims", "start_dim", "end_dim")
 
 SWAPPED = {

@@ -1,0 +1,21 @@
+from functools import partial
+
+import pytest
+import torch
+
+from tests.pytorch.stress_cases import CASES, STRICT_CASES
+
+# PyTorch's own tracing and partitioning fail the other two strict cases.
+STRICT = ["signed_zero_in_training", "twin_tuple_outputs", "checkpoint_keeps_dropout_mask"]
+
+
+@pytest.mark.parametrize("name", [*CASES, *STRICT])
+def test_eager_backend(name):
+    (CASES | STRICT_CASES)[name](partial(torch.compile, backend="tensorcse_eager", fullgraph=True))
+
+
+@pytest.mark.parametrize(
+    "name", ["read_across_mutation", "branch_captures", "twin_scratch_buffers"]
+)
+def test_inductor_backend(name):
+    CASES[name](partial(torch.compile, backend="tensorcse", fullgraph=True))
