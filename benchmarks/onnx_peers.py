@@ -57,7 +57,7 @@ def _loads(path: Path) -> bool:
 
 
 def equal_values(path: Path, workload: OnnxWorkload) -> int:
-    """Nodes whose results equal an earlier value on sample inputs: a bound, since that is no proof."""
+    """Nodes that repeat an earlier value on sample inputs: a bound, since that is no proof."""
     model = onnx.load(path, load_external_data=False)
     names = [name for node in model.graph.node for name in node.output if name]
     del model.graph.output[:]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,7 +54,8 @@ def optimize_onnx(
 
     on_step("optimizing")
     report = optimize_module(module)
-    result = export_onnx(module)
+    with _naming(path):
+        result = export_onnx(module)
     if path is not None:
         report.bytes_before = sum(file.stat().st_size for file in (path, *original.data_files))
 
@@ -69,8 +70,12 @@ def optimize_onnx(
 
 def import_named(model: OnnxModel, path: Path | None) -> Module:
     """Import a model, and name its file in any error."""
-    with nullcontext() if path is None else reading.naming(f"{path}:"):
+    with _naming(path):
         return import_onnx(model)
+
+
+def _naming(path: Path | None) -> AbstractContextManager[object]:
+    return nullcontext() if path is None else reading.naming(f"{path}:")
 
 
 def _prepare_check(

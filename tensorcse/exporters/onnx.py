@@ -11,7 +11,8 @@ from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
 from tensorcse.dialects.onnx import OnnxDialect, operators, protos
-from tensorcse.importers.onnx import OnnxOrigin, has_kernel, operator_name
+from tensorcse.errors import InputError
+from tensorcse.importers.onnx import NOT_UTF8, OnnxOrigin, has_kernel, operator_name
 from tensorcse.ir import sizes
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import CALLEE, Atom, Binding, Body, Function, Module, Var
@@ -27,7 +28,10 @@ M = TypeVar("M", bound=Message)
 
 def export_onnx(module: Module) -> OnnxModel:
     """The module's functions must be closed, as `simplify` leaves them."""
-    return _Exporter(module).model()
+    try:
+        return _Exporter(module).model()
+    except UnicodeDecodeError as error:
+        raise InputError(NOT_UTF8) from error
 
 
 def _copy_except(source: M | None, target: M, skipped: Iterable[str]) -> M:
@@ -188,11 +192,11 @@ class _Exporter:
             return [value.name for value in values]
 
         stored = {tensor.name for tensor in source.initializer} if source else set()
-        inputs = source and [value for value in source.input if value.name not in stored]
+        inputs = [value for value in source.input if value.name not in stored] if source else None
         names.update(
             zip(function.params, declare(graph.input, function.params[:own], inputs), strict=False)
         )
-        outputs = declare(graph.output, function.results, source and source.output)
+        outputs = declare(graph.output, function.results, source.output if source else None)
         results = list(zip(outputs, function.results, strict=True))
         self._fill(graph, function.bindings, results, names, inner_sizes)
 

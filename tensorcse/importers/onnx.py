@@ -24,6 +24,9 @@ from tensorcse.onnx_files.model import OnnxModel
 MAX_NESTING = 64
 """How deep subgraphs and calls of local functions may be nested."""
 
+NOT_UTF8 = "the model is damaged: it holds a name that is not UTF-8"
+"""Protobuf hands such a string over as bytes."""
+
 _RUNTIME_DOMAINS = (*operators.STANDARD_DOMAINS, "ai.onnx", "com.microsoft")
 _CONSTANT_DTYPES = {"value_float": "float32", "value_int": "int64"}
 _Scope = MutableMapping[str, Atom]
@@ -49,6 +52,8 @@ def import_onnx(model: OnnxModel) -> Module:
 
 def operator_name(node: NodeProto) -> str:
     domain = node.domain
+    if not (isinstance(domain, str) and isinstance(node.op_type, str)):
+        raise InputError(NOT_UTF8)
     if domain in ("", "ai.onnx"):
         return node.op_type if node.op_type != operators.CALL else f".{node.op_type}"
     return f"{domain}.{node.op_type}"
@@ -132,7 +137,8 @@ class _Importer:
             operands = [_find(scope, name) if name else None for name in node.input]
             while operands and operands[-1] is None:
                 operands.pop()
-            attrs, bodies = {}, []
+            attrs = {}
+            bodies: list[Body] = []
             for attribute in node.attribute:
                 if (
                     attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS)
@@ -172,10 +178,9 @@ class _Importer:
     def _subgraphs(self, attribute: AttributeProto, outer: _Scope) -> Iterator[Body]:
         self._enter(1)
         for graph in attribute.graphs if attribute.type == AttributeProto.GRAPHS else [attribute.g]:
-            scope: _Scope = ChainMap(dict(self._initializers(graph)), outer)
-            params = [
-                Var(name=value.name) for value in graph.input if value.name not in scope.maps[0]
-            ]  # type: ignore[attr-defined]
+            stored: dict[str, Atom] = {**self._initializers(graph)}
+            params = [Var(name=value.name) for value in graph.input if value.name not in stored]
+            scope = ChainMap(stored, outer)
             scope.update({param.name: param for param in params})
             bindings = self._bindings(graph.node, graph.value_info, scope)
             results = [_find(scope, value.name) for value in graph.output]
@@ -258,7 +263,7 @@ def _reads(node: NodeProto) -> Iterator[str]:
     for attribute in node.attribute:
         if attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
             for graph in (attribute.g, *attribute.graphs):
-                local = {value.name for value in (*graph.input, *graph.initializer)}
+                local = {v.name for v in graph.input} | {t.name for t in graph.initializer}
                 local.update(name for inner in graph.node for name in inner.output)
                 yield from (n for inner in graph.node for n in _reads(inner) if n not in local)
                 yield from (value.name for value in graph.output if value.name not in local)

@@ -38,7 +38,7 @@ def fold(binding: Binding, dialect: Dialect, limit: int = SMALL_BYTES) -> Const 
 
     def compute() -> Array:
         with np.errstate(all="ignore"):
-            return np.asarray(evaluate([const and const.array() for const in operands]), dtype)
+            return np.asarray(evaluate([c.array() if c else None for c in operands]), dtype)
 
     try:
         value = compute()

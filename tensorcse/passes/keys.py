@@ -70,7 +70,7 @@ class Keys:
             return tuple(map(self._value, value))
         if isinstance(value, Const):
             return self._pool.intern(value)
-        return type(value), value
+        return type(value).__name__, value
 
 
 def _itself(atom: Atom) -> Atom:

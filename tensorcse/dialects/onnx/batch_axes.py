@@ -36,7 +36,9 @@ def remove_regrouping(function: Function, opset: int) -> list[str]:
 class _Graph:
     def __init__(self, function: Function) -> None:
         self.bindings = function.bindings
-        self.place = {var: i for i, b in enumerate(function.bindings) for var in b.defines()}
+        self.place: dict[Atom, int] = {
+            var: i for i, b in enumerate(function.bindings) for var in b.defines()
+        }
         self.uses = Counter([*function.results, *(x for b in function.bindings for x in b.uses())])
 
 

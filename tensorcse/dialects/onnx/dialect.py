@@ -97,7 +97,7 @@ class OnnxDialect(Dialect):
             results = binding.bodies[0].function.results[binding.op == "Loop" :]
             return [Type(atom.type.dtype) for atom in results]
         operator = self.operator(binding.op)
-        return inference.infer(self.node(binding, facts), operator and operator.schema)
+        return inference.infer(self.node(binding, facts), operator.schema if operator else None)
 
     def _call_types(self, call: Binding, facts: Facts) -> list[Type]:
         """Run inference through a scratch copy of the function, with this call's arguments."""

@@ -18,6 +18,7 @@ from tensorcse.dialects.onnx import operators, shapes
 from tensorcse.dialects.onnx.node import Node, Unproven, elements, known
 from tensorcse.ir import sizes
 from tensorcse.ir.constants import Array
+from tensorcse.ir.program import Atom
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import MAX_CONTENTS, Shape, Type
 
@@ -143,6 +144,15 @@ def _remainder(node: Node, a: Size, b: Size) -> Size:
     return a - b * (quotient if node.attr("fmod") else sizes.floordiv(a, b))
 
 
+def _least(node: Node, *values: Size) -> Size:
+    return reduce(node.least, values)
+
+
+def _greatest(node: Node, *values: Size) -> Size:
+    largest = (a for a in values if all(node.at_most(b, a) for b in values))
+    return next(largest, sizes.maximum(*values))
+
+
 def _arithmetic(function: Callable[..., Size]) -> Callable[..., Size]:
     return lambda _, *values: function(*values)
 
@@ -154,13 +164,13 @@ _ON_SIZES: dict[str, Callable[..., Size]] = {
     "Neg": _arithmetic(operator.neg),
     "Div": _quotient,
     "Mod": _remainder,
-    "Min": lambda node, *values: reduce(node.least, values),
-    "Max": lambda node, *values: reduce(lambda a, b: a + node.distance(a, b), values),
+    "Min": _least,
+    "Max": _greatest,
     "Equal": _equal,
     "Less": _less,
-    "Greater": lambda node, a, b: _less(node, b, a),
-    "LessOrEqual": lambda node, a, b: 1 - _less(node, b, a),
-    "GreaterOrEqual": lambda node, a, b: 1 - _less(node, a, b),
+    "Greater": lambda node, *pair: _less(node, *pair[::-1]),
+    "LessOrEqual": lambda node, *pair: 1 - _less(node, *pair[::-1]),
+    "GreaterOrEqual": lambda node, *pair: 1 - _less(node, *pair),
 }
 _LARGEST_COEFFICIENT = 1 << 24  # beyond it, arithmetic on a size might wrap around
 
@@ -185,14 +195,14 @@ def contents(node: Node, result: Type) -> Shape | None:
     return tuple(values) if all(map(_cannot_overflow, values)) else None
 
 
-def _object_arrays(node: Node) -> list[Array | None]:
+def _object_arrays(node: Node) -> list[Array]:
     operands = node.operands()
     if node.op == "Concat" and node.dtype() == "int64" and any(map(_holds_sizes, operands)):
         for index in range(len(operands)):
             node.as_sizes(index)
     if node.op not in _CONTROLLING_OPERAND and node.op not in _ON_SIZES and node.op != "Concat":
         operands = operands[:1]
-    arrays: list[Array | None] = []
+    arrays = []
     for index, atom in enumerate(operands):
         values = known(elements(atom))
         if index == _CONTROLLING_OPERAND.get(node.op) and _holds_sizes(atom):
@@ -203,7 +213,7 @@ def _object_arrays(node: Node) -> list[Array | None]:
     return arrays
 
 
-def _holds_sizes(atom: Any) -> bool:
+def _holds_sizes(atom: Atom) -> bool:
     return any(not isinstance(value, int) for value in atom.type.contents or ())
 
 

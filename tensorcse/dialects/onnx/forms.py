@@ -90,7 +90,7 @@ def size_vector(values: Shape, out: Emitter) -> Atom | None:
     if len(from_numbers) == len(values):
         return integers(from_numbers)
     holder = out.holder(Type("int64", (len(values),), values))
-    return holder and holder.results[0]
+    return holder.results[0] if holder else None
 
 
 def with_axes(op: str, source: Atom, axes: Sequence[int], out: Emitter, opset: int) -> Atom:

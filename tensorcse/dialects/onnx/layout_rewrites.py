@@ -30,7 +30,7 @@ def _unexpanded(atom: Atom, out: Emitter) -> Atom | None:
 
 
 def implicit_broadcast(node: Node, out: Emitter) -> Atom | None:
-    """An operator that broadcasts needs no Expand before it, if its other operands give the shape."""
+    """An operator that broadcasts needs no Expand, if its other operands give the shape."""
     if node.op in ("Max", "Min", "Sum", "Mean") and node.opset < 8:
         return None
     operands = node.operands()

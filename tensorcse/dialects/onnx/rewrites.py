@@ -44,7 +44,8 @@ def sizes_from_their_parts(node: Node, out: Emitter) -> Atom | None:
         return None
     parts: list[Atom] = []
     for numbers, run in groupby(contents, lambda size: isinstance(size, int)):
-        pieces: list[Shape] = [tuple(run)] if numbers else [(size,) for size in run]
+        values = tuple(run)
+        pieces: list[Shape] = [values] if numbers else [(size,) for size in values]
         parts += (known(forms.size_vector(piece, out)) for piece in pieces)
     return out.emit("Concat", parts, {"axis": 0})
 
@@ -54,7 +55,7 @@ def scalar_from_its_vector(node: Node, out: Emitter) -> Atom | None:
     if node.op != "Gather" or node.result().shape != ():
         return None
     holder = out.holder(Type("int64", (1,), known(node.result().contents)))
-    return holder and out.emit("Squeeze", [holder.results[0]])
+    return out.emit("Squeeze", holder.results) if holder else None
 
 
 def constant_reshape_target(node: Node, out: Emitter) -> Atom | None:

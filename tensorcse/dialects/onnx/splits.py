@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 from tensorcse.dialects.onnx.forms import integers
 from tensorcse.ir.forms import Form, Slice
-from tensorcse.ir.program import Atom, Binding, Function, Var
+from tensorcse.ir.program import Binding, Function, Var
 
 
 def join_slices(
     function: Function, form: Callable[[Binding], Form | None], opset: int
 ) -> list[str]:
     """Return the operators removed."""
-    groups: dict[tuple[Atom, int], dict[int, tuple[int, Binding]]] = defaultdict(dict)
+    groups: dict[tuple[Var, int], dict[int, tuple[int, Binding]]] = defaultdict(dict)
     for binding in function.bindings:
         match form(binding) if binding.op == "Slice" else None:
             case Slice(Var() as source, axis, int(start), int(stop)) if start < stop:
@@ -40,6 +40,6 @@ def join_slices(
     return ["Slice"] * (before - len(function.bindings))
 
 
-def _splittable(source: Atom) -> bool:
+def _splittable(source: Var) -> bool:
     """Older runtimes have fewer Split kernels than Slice kernels."""
     return source.type.dtype in ("float16", "float32", "int32", "int64")
