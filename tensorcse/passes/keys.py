@@ -15,7 +15,7 @@ class Keys:
     def __init__(self, dialect: Dialect, pool: ConstantPool) -> None:
         self._dialect, self._pool = dialect, pool
         self._numbers: dict[Hashable, int] = {}
-        self._functions: dict[Function, int] = {}
+        self._functions: dict[Function, Hashable] = {}
 
     def binding(
         self, binding: Binding, number: Callable[[Atom], Hashable] | None = None
@@ -29,12 +29,8 @@ class Keys:
         if (swapped := dialect.swapped(binding)) is not None:
             call = frozenset({call, (swapped, operands[::-1])})
         bodies = tuple(
-            (
-                body.role,
-                self._functions.get(body.function, body.function),
-                tuple(map(number or _itself, body.captures or ())),
-            )
-            for body in binding.bodies
+            (b.role, self._known(b.function), tuple(map(number or _itself, b.captures or ())))
+            for b in binding.bodies
         )
         required = [
             i for i in range(len(binding.results)) if not dialect.optional_result(binding, i)
@@ -56,7 +52,12 @@ class Keys:
                 places[result] = len(places)
         results = tuple(map(number, function.results))
         key = len(function.params), tuple(steps), results, self._attrs(function.attrs)
-        self._functions[function] = self._numbers.setdefault(key, len(self._numbers))
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _known(self, function: Function) -> Hashable:
+        """Its key when first met, which stays true while it is simplified in place."""
+        if function not in self._functions:
+            self._functions[function] = self.function(function)
         return self._functions[function]
 
     def _attrs(self, attrs: Attrs) -> Hashable:

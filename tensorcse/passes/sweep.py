@@ -123,13 +123,18 @@ class _Sweep:
 
     def _insert(self, binding: Binding, *, counted: bool = True) -> None:
         rewire(binding, self._value)
+        # Twins may simplify differently, since more is available at the second.
+        as_written = self._keys_of(binding, None)[:1] if binding.bodies else []
+        if as_written and self._merge(binding, self._available.get(as_written[0])):
+            self._changes.merged[binding.op] += counted
+            return
         if binding.bodies and self._simplify_bodies(binding):
             return
         self._infer(binding)
         allowed = permits(self._dialect, binding, self._shared.permits)
         if Permit.MERGE in allowed:
             form = self._dialect.form(binding, self.facts)
-            keys = self._keys_of(binding, form)
+            keys = as_written + self._keys_of(binding, form)
             if any(self._merge(binding, self._available.get(key)) for key in keys):
                 self._changes.merged[binding.op] += counted
                 return
@@ -152,6 +157,10 @@ class _Sweep:
         types = self._dialect.infer(binding, self.facts)
         if types is None:
             return
+        for atom in binding.operands:  # an operand gets its contents when it is first used as sizes
+            maker = self._producers.get(atom) if atom and atom.type.contents else None
+            if atom and maker and len(maker.results) == 1:
+                self._available.setdefault(atom.type, maker)
         for index, result in enumerate(binding.results):
             if result is not None:
                 result.type = types[index] if index < len(types) else UNKNOWN
@@ -165,7 +174,7 @@ class _Sweep:
         if self._storages:
             keys = [(key, self._storages.state(binding)) for key in keys]
         result = binding.results[0] if len(binding.results) == 1 else None
-        if result is not None and result.type.contents is not None:
+        if result and result.type.contents is not None and not isinstance(form, Identity):
             keys.append(result.type)
         return keys
 

@@ -74,6 +74,15 @@ def test_equal_branchings_merge_although_more_is_known_at_the_second():
     )
 
 
+def test_equal_branchings_merge_although_more_is_available_at_the_second():
+    arms = "%a = Exp(%x) return %a", "return %y"
+    check_body(
+        PARAMS,
+        branch(*arms) + "%b = Exp(%x)" + branch(*arms, result="%s") + "return %r, %b, %s",
+        branch(*arms) + "%b = Exp(%x) return %r, %b, %r",
+    )
+
+
 def test_equal_bodies_share_a_function_but_not_their_captures():
     check(
         "func @main(%c, %x: float32[4], %y: float32[4]) {"

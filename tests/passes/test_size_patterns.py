@@ -108,6 +108,14 @@ def test_a_constant_is_transposed_before_it_is_tiled():
     )
 
 
+def test_a_size_that_came_from_data_is_not_read_back():
+    check_body(
+        "%n: int64[1]",
+        "%size = Abs(%n)  %zeros = ConstantOfShape(%size)  %r = Shape(%zeros)  return %r",
+        "%size = Abs(%n)  return %size",
+    )
+
+
 def test_a_matrix_product_forces_sizes_and_a_broadcast_does_not():
     params = "%x: float32[n, n], %y: float32[m, m]"
     shapes = "%p = Shape(%x)  %q = Shape(%y)  return %r, %p, %q"
