@@ -44,6 +44,16 @@ def test_one_size_in_several_spellings():
     assert len(main.bindings) <= 3
 
 
+def test_a_run_of_sizes_beside_its_parts_settles():
+    check_kept(
+        X,
+        f"""%all = Shape(%x)
+            %b = Slice(%all, {ints(0)}, {ints(1)})  %s = Slice(%all, {ints(1)}, {ints(2)})
+            %both = Slice(%all, {ints(0)}, {ints(2)})  return %b, %s, %both""",
+        opset=13,
+    )
+
+
 def test_a_static_size_of_a_dynamic_tensor():
     check_body(
         X,

@@ -47,6 +47,9 @@ def sizes_from_their_parts(node: Node, out: Emitter) -> Atom | None:
         values = tuple(run)
         pieces: list[Shape] = [values] if numbers else [(size,) for size in values]
         parts += (known(forms.size_vector(piece, out)) for piece in pieces)
+    makers = [out.producer(part) for part in parts]
+    if node.op == "Slice" and all(m and m.operands[0] is node.operand() for m in makers):
+        return None  # a Concat of its neighbouring slices would turn back into this Slice
     return out.emit("Concat", parts, {"axis": 0})
 
 
