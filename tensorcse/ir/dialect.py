@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from tensorcse.ir.axes import Follows
 from tensorcse.ir.constants import Array
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
@@ -133,6 +134,14 @@ class Dialect:
     def rewrite(self, binding: Binding, out: Emitter) -> Atom | None:
         """This dialect's own rules: a simpler value for a pure binding with one result."""
         return None
+
+    def follows(self, binding: Binding, axis: int) -> Follows | None:
+        """How the operands follow that axis of every result, or None if it cannot be trimmed."""
+        return None
+
+    def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
+        """The arithmetic of a product or convolution. Other operators are bound by memory."""
+        return 0.0
 
     def restructure(self, function: Function) -> list[str]:
         """Rewrites that must see all users of a value. Returns the operators that it removed."""

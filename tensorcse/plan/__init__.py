@@ -1,0 +1,1 @@
+"""Trading compute against the memory that live values hold."""

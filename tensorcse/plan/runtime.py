@@ -1,0 +1,87 @@
+"""What the planner needs to know about the runtime that will run its result."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorcse.cost.roofline import Machine
+from tensorcse.ir.program import Atom, Binding, Function, Module
+from tensorcse.plan.sample import Sample
+
+
+class Holding(enum.Enum):
+    """Where a binding's results live."""
+
+    OWN = enum.auto()
+    """In storage of their own."""
+    VIEW = enum.auto()
+    """In the storage of `Usage.base`, which they keep alive."""
+    FUSED = enum.auto()
+    """Nowhere: the kernel of each user computes them, and so keeps all the operands alive."""
+    RESIDENT = enum.auto()
+    """Outside the budget: with the loaded weights, or on another device."""
+
+
+class Usage(NamedTuple):
+    """Attributes:
+
+    base: The index of the operand that a VIEW is a view of, or that an OWN result overwrites
+        if this is the last use of its storage. None for an OWN result that never does.
+    workspace: The bytes that the kernel needs while it runs.
+    """
+
+    holding: Holding = Holding.OWN
+    base: int | None = None
+    workspace: int = 0
+
+
+@dataclass
+class Planned:
+    """A main function in the order in which it is to run, where a region is one CHUNKED binding.
+
+    Attributes:
+        usages: For every binding and every member of a region, at the whole size.
+        recomputed: The bindings that repeat an earlier one, which the runtime must not merge.
+    """
+
+    function: Function
+    usages: Mapping[Binding, Usage]
+    recomputed: Set[Binding] = frozenset()
+    reordered: bool = False
+
+
+class Runtime(ABC):
+    """One runtime on one device, serving one module."""
+
+    name: str
+    machine: Machine
+
+    def __init__(self, module: Module, device: str) -> None:
+        self.module, self.device = module, device
+
+    def order(self, function: Function) -> list[Binding]:
+        """The order in which it runs a function that was not planned."""
+        return function.bindings
+
+    @abstractmethod
+    def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]: ...
+
+    @abstractmethod
+    def working_memory(self, planned: Planned, sample: Sample) -> int:
+        """The bytes that a measurement would show, the allocator's waste included."""
+
+    @abstractmethod
+    def realize(self, planned: Planned) -> Function:
+        """An exportable function in which the runtime keeps the order, repeats and chunks."""
+
+    def unplanned_memory(self, function: Function, sample: Sample) -> int:
+        ordered = Function(function.params, self.order(function), function.results)
+        return self.working_memory(Planned(ordered, self.usages(ordered, sample)), sample)
+
+    def may_slice(self, atom: Atom) -> bool:
+        """Whether a region may read it, or return it, piece by piece."""
+        return True
