@@ -3,10 +3,12 @@ import sys
 
 import pytest
 import torch
+from torch import distributed as dist
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.distributed import _functional_collectives as collectives
 from torch.utils.checkpoint import checkpoint
 
 from models.repeated_work import REPEATED_WORK
@@ -187,3 +189,32 @@ def test_reports_survive_a_cache_hit(empty_cache):
     function(square(), square())
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
     assert reports[0].merged == {"aten.mm.default": 1}
+
+
+def test_collectives_are_kept(tmp_path, monkeypatch):
+    def function(x):
+        first, second = (collectives.all_reduce(x.exp(), "sum", dist.group.WORLD) for _ in range(2))
+        return first * second
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        optimized, reports = compiled(function, fullgraph=True)
+        x = square()
+        torch.testing.assert_close(optimized(x), x.exp() ** 2)
+    finally:
+        dist.destroy_process_group()
+    assert [count(reports[0].after, op) for op in ("exp", "all_reduce", "wait_tensor")] == [1, 2, 2]
+
+
+def test_ordered_effects_are_kept(capfd):
+    def function(x):
+        for _ in range(2):
+            torch.ops.aten._print("step")
+            x = x + products(x, x) + products(x, x)
+        return x
+
+    optimized, reports = compiled(function, fullgraph=True)
+    optimized(square())
+    assert capfd.readouterr().out.count("step") == 2
+    assert count(reports[0].after, "mm") == 4

@@ -86,3 +86,14 @@ def test_tables_name_real_operators():
     names = {n for table in vars(tables).values() if isinstance(table, frozenset) for n in table}
     aten_names = {name for name in names | tables.SWAPPED.keys() if name.startswith("aten.")}
     assert not {name for name in aten_names if find_target(name) is None}
+
+
+def test_views_decide_which_of_inductors_patterns_fire():
+    def fuses_bias(between):
+        torch.compiler.reset()
+        function = torch.compile(lambda x, bias: between(x @ x) + bias)
+        _, (code,) = run_and_get_code(function, torch.randn(4, 4), torch.randn(4))
+        return "extern_kernels.addmm(" in code
+
+    assert fuses_bias(lambda product: product)
+    assert not fuses_bias(lambda product: product.view(4, 1, 4).squeeze(1))
