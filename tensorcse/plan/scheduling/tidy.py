@@ -1,0 +1,66 @@
+"""Take back the edits that a memory limit does not need."""
+
+from tensorcse.plan.scheduling.dag import Dag
+from tensorcse.plan.scheduling.reruns import hold
+from tensorcse.plan.scheduling.shifts import shift
+from tensorcse.plan.scheduling.timeline import Timeline
+
+_ORDER_PASSES = 4
+
+
+def tidied(dag: Dag, schedule: list[int], goal: int) -> list[int]:
+    """The schedule without the repeats and disorder that neither its peak nor the goal needs."""
+    timeline = Timeline(dag, schedule)
+    limit = max(goal, timeline.peak())
+    drop_repeats(timeline, limit)
+    restore_order(timeline, limit)
+    drop_repeats(timeline, limit)
+    return timeline.schedule()
+
+
+def drop_repeats(timeline: Timeline, limit: int) -> None:
+    """Hold results in place of recomputing them wherever that fits, the dearest first."""
+    dropped = True
+    while dropped:
+        dropped = False
+        for run in sorted(timeline.repeats(), key=lambda r: -timeline.dag.cost[timeline.node[r]]):
+            edit = hold(timeline, run)
+            if edit and edit.memory.max() <= limit:
+                edit.apply(timeline)
+                dropped = True
+
+
+def restore_order(timeline: Timeline, limit: int) -> None:
+    """Sort the runs towards the baseline order, as far as the limit allows."""
+    order = timeline.order
+    rank = _baseline_ranks(timeline)
+    for _ in range(_ORDER_PASSES):
+        moved = False
+        for direction in (-1, 1):
+            for run in order[:-1][::-direction]:
+                origin = target = timeline.step[run]
+                while (
+                    target + direction >= 0
+                    and (rank[run] - rank[order[target + direction]]) * direction > 0
+                ):
+                    target += direction
+                if target == origin:
+                    continue
+                edit = shift(timeline, run, target, most_moved=1)
+                if edit and max(edit.memory) <= limit:
+                    edit.apply(timeline)
+                    moved = True
+        if not moved:
+            return
+
+
+def _baseline_ranks(timeline: Timeline) -> dict[int, float]:
+    """A first run belongs at its node's number, and a repeat just before its first reader."""
+    repeats = set(timeline.repeats())
+    rank: dict[int, float] = {timeline.order[-1]: len(timeline.dag.size)}
+    for run in reversed(timeline.order[:-1]):
+        if run in repeats:
+            rank[run] = min(rank[user] for user in timeline.users[run]) - 1 / len(timeline.order)
+        else:
+            rank[run] = timeline.node[run]
+    return rank
