@@ -15,26 +15,33 @@ _SHIFTED_RESULTS = 6
 _STRIDE = 0.15
 
 
-def descend(timeline: Timeline, goal: int, work: int) -> None:
-    """Lower the peak towards the goal until no edit helps or the work is spent."""
+def descend(timeline: Timeline, goal: int, work: int) -> list[int]:
+    """Lower the peak towards the goal until no edit helps or the work is spent.
+
+    Returns the schedule as of the last fall of the peak, since later edits bought nothing.
+    """
     stop = timeline.work + work
-    while timeline.work < stop and (peak := timeline.peak()) > goal:
-        hot = timeline.order[int(timeline.memory.argmax())]
-        level = max(goal, int(peak * (1 - _STRIDE)))
-        idle = sorted(timeline.idle_at(timeline.step[hot]), key=lambda run: -timeline.size[run])
-        relieved = False
-        for edit in _edits(timeline, hot, idle, peak - goal):
-            if edit and _helps(timeline, edit, level, peak):
-                edit.apply(timeline)
-                relieved = True
-                if hot not in timeline.runs_of[timeline.node[hot]]:
-                    break
-                if timeline.memory[timeline.step[hot]] <= level:
-                    break
-            if timeline.work >= stop:
+    peak, order = timeline.peak(), timeline.order.copy()
+    while peak > goal and timeline.work < stop and _relieve(timeline, goal, peak, stop):
+        if timeline.peak() < peak:
+            peak, order = timeline.peak(), timeline.order.copy()
+    return [timeline.node[run] for run in order[:-1]]
+
+
+def _relieve(timeline: Timeline, goal: int, peak: int, stop: int) -> bool:
+    """Edit until the first highest step is a stride lower, and tell whether any edit helped."""
+    hot = timeline.order[int(timeline.memory.argmax())]
+    level = max(goal, int(peak * (1 - _STRIDE)))
+    relieved = False
+    for edit in _edits(timeline, hot, peak - goal):
+        if edit and _helps(timeline, edit, level, peak):
+            edit.apply(timeline)
+            relieved = True
+            if not timeline.has(hot) or timeline.memory[timeline.step[hot]] <= level:
                 break
-        if not relieved:
-            return
+        if timeline.work >= stop:
+            break
+    return relieved
 
 
 def _helps(timeline: Timeline, edit: Shift | Rerun, level: int, peak: int) -> bool:
@@ -48,14 +55,13 @@ def _helps(timeline: Timeline, edit: Shift | Rerun, level: int, peak: int) -> bo
     return bool(after < 0.999 * before)
 
 
-def _edits(
-    timeline: Timeline, hot: int, idle: list[int], excess: int
-) -> Iterator[Shift | Rerun | None]:
+def _edits(timeline: Timeline, hot: int, excess: int) -> Iterator[Shift | Rerun | None]:
     """Edits that free idle results at the hot run, each valid when it is yielded."""
     step = timeline.step
+    idle = sorted(timeline.idle_at(step[hot]), key=lambda run: -timeline.size[run])
     for run in idle[:_SHIFTED_RESULTS]:
         reader = timeline.last_user[run]
-        if step[reader] > step[hot]:
+        if step[run] < step[hot] < step[reader]:
             ready = max(step[source] for source in timeline.sources[reader]) + 1
             yield shift(timeline, reader, min(ready, step[hot]), _MOST_MOVED)
         if step[run] < step[hot] and (use := timeline.next_use(run, step[hot])):

@@ -64,26 +64,16 @@ class Rerun:
     users: dict[int, list[int]]
 
     def apply(self, timeline: Timeline) -> None:
-        order, step = timeline.order, timeline.step
-        new_runs = range(len(step), len(step) + len(self.added))
-        for node in self.added:
-            timeline.add_run(node)
-        window = [*order[self.start : self.at], *new_runs, *order[self.at : self.stop]]
-        memory = self.memory
+        step, memory = timeline.step, self.memory
+        for at, node in enumerate(self.added, self.at):
+            timeline.insert_run(node, at)
         if self.dropped:
-            memory = np.delete(memory, [window.index(run) for run in self.dropped])
+            memory = np.delete(memory, [step[run] - self.start for run in self.dropped])
         for run in self.dropped:
-            window.remove(run)
-            timeline.runs_of[timeline.node[run]].remove(run)
-        order[self.start : self.stop] = window
+            timeline.remove_run(run)
         timeline.memory = np.concatenate(
             (timeline.memory[: self.start], memory, timeline.memory[self.stop :])
         )
-        first = min([self.at, *(step[run] for run in self.dropped)])
-        for at, run in enumerate(order[first:], first):
-            step[run] = at
-        timeline.work += 20 + (len(order) - first) // 20
-
         for run, users in self.users.items():
             for user in timeline.users[run]:
                 timeline.sources[user].remove(run)
@@ -121,7 +111,7 @@ def hold(timeline: Timeline, run: int) -> Rerun | None:
     """Drop a repeated run, and hold the result of the run before it instead."""
     at = timeline.step[run]
     earlier = timeline.latest_run(timeline.node[run], at)
-    if timeline.step[earlier] >= at or run not in timeline.runs_of[timeline.node[run]]:
+    if timeline.step[earlier] >= at or not timeline.has(run):
         return None
     users = {run: [], earlier: timeline.users[earlier] + timeline.users[run]}
     return _evaluate(timeline, users, [], at)
@@ -161,7 +151,7 @@ def _evaluate(timeline: Timeline, users: dict[int, list[int]], added: list[int],
     for run in dropped:
         memory[new_step(run) - start] = 0
         cost -= dag.cost[timeline.node[run]]
-    timeline.work += 35 + 4 * len(users) + len(memory) // 50
+    timeline.work += 35 + 4 * len(users) + len(memory) // 200 + sum(map(len, users.values())) // 2
     return Rerun(start, stop, memory, cost, at, added, dropped, users)
 
 

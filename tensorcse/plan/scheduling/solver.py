@@ -12,7 +12,7 @@ QUICK_EFFORT = 0.005
 """An effort for callers that search several times: the greedy wins and a short polish."""
 
 # Work is counted in the timeline's steps, of which a core does about two million a second.
-_GREEDY_WORK_PER_NODE = 120
+_GREEDY_WORK_PER_NODE = 150
 _ANNEALING_WORK_PER_NODE = 40_000
 _MOST_ANNEALING_WORK = 16_000_000
 _ORDER_SHARE = 0.2
@@ -39,7 +39,7 @@ class _Best:
         return self.limit == self.goal and self.cost <= self.least_cost * (1 + 1e-12)
 
     def descend(self, timeline: Timeline, work: int) -> None:
-        descend(timeline, self.goal, work)
+        timeline = Timeline(timeline.dag, descend(timeline, self.goal, work))
         drop_repeats(timeline, max(self.goal, timeline.peak()))
         self.consider(timeline)
 
@@ -75,7 +75,7 @@ def search(dag: Dag, budget: int, *, effort: float = 1.0) -> list[int]:
         timeline = Timeline(dag, best.schedule)
         best.anneal(timeline, int(annealing * (1 - _ORDER_SHARE)), random, recomputing=True)
         best.descend(timeline, greedy)
-    return tidied(dag, best.schedule, goal)
+    return tidied(dag, best.schedule, goal, greedy)
 
 
 def _least_peak(dag: Dag) -> int:

@@ -1,5 +1,6 @@
 """A schedule under edit, with the memory of every step kept up to date."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,14 +34,15 @@ class Timeline:
         self.node.append(-1)
 
         self.order = list(range(len(self.node)))
-        self.step = self.order.copy()
+        # Arrays, since single items are read nearly as fast as a list's and NumPy can scan them.
+        self.step = array("q", self.order)
         self.size = [*(dag.size[node] for node in schedule), 0]
         self.footprint = [*(footprint(dag, node) for node in schedule), 0]
         self.memory: Memory = np.array([*profile(dag, schedule), 0], dtype=np.int64)
         self.memory[-1] = sum(dag.size[node] for node in dag.kept)
 
         self.users: list[list[int]] = [[] for _ in self.order]
-        self.last_user = self.order.copy()
+        self.last_user = array("q", self.order)
         """The run after which a result is freed: the run itself if nothing reads it."""
         for run, sources in enumerate(self.sources):
             for source in sources:
@@ -61,20 +63,27 @@ class Timeline:
     def peak(self) -> int:
         return int(self.memory.max())
 
+    def has(self, run: int) -> bool:
+        """Whether a run is still in the order."""
+        at = self.step[run]
+        return 0 <= at < len(self.order) and self.order[at] == run
+
     def live_before(self, step: int) -> int:
         return self.memory.item(step) - self.footprint[self.order[step]]
 
     def idle_at(self, at: int) -> list[int]:
         """The runs whose results are held across a step that does not read them."""
-        step, last_user, size = self.step, self.last_user, self.size
-        read = self.sources[self.order[at]]
-        self.work += at // 16
-        held = [run for run in self.order[:at] if step[last_user[run]] > at]
-        return [run for run in held if size[run] and run not in read]
+        step = np.frombuffer(self.step, np.int64)
+        freed = step[np.frombuffer(self.last_user, np.int64)]
+        held = np.flatnonzero((step < at) & (freed > at)).tolist()
+        self.work += 15 + len(step) // 200 + len(held) // 4
+        read = set(self.sources[self.order[at]])
+        return [run for run in held if self.size[run] and run not in read]
 
     def next_use(self, run: int, after: int) -> int:
         """The first step beyond `after` that reads the run's result, or 0 if none does."""
         step = self.step
+        self.work += 1 + len(self.users[run]) // 8
         return min([step[user] for user in self.users[run] if step[user] > after], default=0)
 
     def latest_run(self, node: int, before: int) -> int:
@@ -83,6 +92,7 @@ class Timeline:
         if len(runs) == 1:
             return runs[0]
         step = self.step
+        self.work += 2 + len(runs) // 6
         earlier = [run for run in runs if step[run] < before]
         return max(earlier, key=step.__getitem__) if earlier else min(runs, key=step.__getitem__)
 
@@ -97,9 +107,19 @@ class Timeline:
         self.growth[user] -= self.size[run]
         self.last_user[run] = user
 
-    def add_run(self, node: int) -> None:
-        """Create a run that has no place, sources or users yet."""
+    def remove_run(self, run: int) -> None:
+        """Take a run out of the order. Its edges and its step's memory are the caller's job."""
+        at = self.step[run]
+        del self.order[at]
+        self.runs_of[self.node[run]].remove(run)
+        self._renumber(at + 1, -1)
+
+    def insert_run(self, node: int, at: int) -> None:
+        """Put a new run into the order. Its edges and its step's memory are the caller's job."""
         run = len(self.node)
+        self._renumber(at, 1)
+        self.order.insert(at, run)
+        self.step.append(at)
         self.node.append(node)
         self.runs_of[node].append(run)
         self.size.append(self.dag.size[node])
@@ -108,7 +128,11 @@ class Timeline:
         self.users.append([])
         self.last_user.append(run)
         self.growth.append(0)
-        self.step.append(-1)
+
+    def _renumber(self, start: int, change: int) -> None:
+        step = np.frombuffer(self.step, np.int64)
+        step[step >= start] += change
+        self.work += 10 + len(step) // 300
 
 
 def footprint(dag: Dag, node: int) -> int:
