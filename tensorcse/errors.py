@@ -9,5 +9,9 @@ class InputError(TensorcseError, ValueError):
     """A model, file or option cannot be used."""
 
 
+class BudgetError(TensorcseError):
+    """No plan meets the memory budget."""
+
+
 class CheckError(TensorcseError):
     """The optimized model did not give the original's results."""

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 
-from tensorcse.ir.program import CALLEE, Module
+from tensorcse.ir.program import CALLEE, Function, Module
+from tensorcse.passes.lifting import lift, snapshot
 from tensorcse.passes.simplify import simplify
-from tensorcse.report import Report
+from tensorcse.report import MemoryReport, Report
 
 
-def optimize_module(module: Module) -> Report:
+Planning = Callable[[Function], MemoryReport | None]
+"""Gets the original's main function, with types, and may replace that of the module."""
+
+
+def optimize_module(module: Module, planning: Planning = lambda _: None) -> Report:
     """Rewrite `module` in place."""
     before = count_operators(module)
+    lift(module)
+    original = snapshot(module.main)
     changes = simplify(module)
+    memory = planning(original)
     return Report(
         before,
         count_operators(module),
         dict(changes.merged),
         dict(changes.simplified),
         dict(changes.hoisted),
+        memory=memory,
     )
 
 

@@ -75,7 +75,10 @@ class Storages:
         return self._exposed.isdisjoint(binding.defines()) and self.is_stable(binding)
 
     def is_stable(self, binding: Binding) -> bool:
-        return not any(self._find(atom).written for atom in (*binding.uses(), *binding.defines()))
+        return not any(map(self.is_written, (*binding.uses(), *binding.defines())))
+
+    def is_written(self, atom: Atom) -> bool:
+        return self._find(atom).written
 
     def may_stand_in(self, result: Atom, atom: Atom) -> bool:
         """Whether no write and no caller could tell `atom` from the equal value `result`."""

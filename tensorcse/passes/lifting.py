@@ -65,6 +65,15 @@ def nest(body: Body) -> Body:
     return Body(body.role, nested, None, body.origin)
 
 
+def snapshot(function: Function) -> Function:
+    """A copy of a function with closed bodies. It shares the variables, so simplifying types it too."""
+    bindings = [
+        replace(b, results=list(b.results), bodies=[replace(body) for body in b.bodies])
+        for b in function.bindings
+    ]
+    return replace(function, bindings=bindings, results=list(function.results))
+
+
 def rewire(binding: Binding, value: Callable[[Atom], Atom]) -> None:
     binding.operands = tuple([atom and value(atom) for atom in binding.operands])
     for body in binding.bodies:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorcse.cost.roofline import Machine
-from tensorcse.ir.program import Atom, Binding, Function, Module
+from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.plan.sample import Sample
 
 
@@ -27,11 +27,12 @@ class Holding(enum.Enum):
 
 
 class Usage(NamedTuple):
-    """Attributes:
+    """How one binding uses memory.
 
-    base: The index of the operand that a VIEW is a view of, or that an OWN result overwrites
-        if this is the last use of its storage. None for an OWN result that never does.
-    workspace: The bytes that the kernel needs while it runs.
+    Attributes:
+        base: The index of the operand that a VIEW is a view of, or that an OWN result overwrites
+            if this is the last use of its storage. None for an OWN result that never does.
+        workspace: The bytes that the kernel needs while it runs.
     """
 
     holding: Holding = Holding.OWN
@@ -46,11 +47,13 @@ class Planned:
     Attributes:
         usages: For every binding and every member of a region, at the whole size.
         recomputed: The bindings that repeat an earlier one, which the runtime must not merge.
+        originals: For each of their results, the value that it repeats.
     """
 
     function: Function
     usages: Mapping[Binding, Usage]
     recomputed: Set[Binding] = frozenset()
+    originals: Mapping[Atom, Var] = field(default_factory=dict)
     reordered: bool = False
 
 
@@ -59,6 +62,10 @@ class Runtime(ABC):
 
     name: str
     machine: Machine
+    copies_pieces = True
+    """Whether slices are copies, and all pieces of a result exist while they are joined."""
+    merges_twins = False
+    """Whether it merges operators that are spelled alike by itself."""
 
     def __init__(self, module: Module, device: str) -> None:
         self.module, self.device = module, device

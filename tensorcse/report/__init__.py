@@ -16,6 +16,25 @@ class CheckedRun:
 
 
 @dataclass
+class MemoryReport:
+    """Working memory in bytes. A figure that was not measured is the simulator's prediction.
+
+    Attributes:
+        budget: None if there was none, or the least was asked for.
+        regions: How many regions are computed piece by piece.
+        recomputed: How many operators run again, or stay apart, in place of holding a value.
+    """
+
+    budget: int | None
+    original: int
+    optimized: int
+    regions: int
+    recomputed: int
+    original_measured: bool = False
+    optimized_measured: bool = False
+
+
+@dataclass
 class Report:
     """Counts are by operator name.
 
@@ -29,6 +48,8 @@ class Report:
         bytes_after: That of the result's files, if it was written to a file.
         data_file: The name of the external data file beside the output, if it has one.
         checked: The runs of the check; empty if none was asked for.
+        memory: What was planned, if anything was.
+        notes: What else the user should know, a sentence each.
     """
 
     before: dict[str, int] = field(default_factory=dict)
@@ -40,6 +61,8 @@ class Report:
     bytes_after: int | None = None
     data_file: str | None = None
     checked: list[CheckedRun] = field(default_factory=list)
+    memory: MemoryReport | None = None
+    notes: list[str] = field(default_factory=list)
 
     @property
     def nodes_before(self) -> int:

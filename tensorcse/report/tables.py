@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tabulate import SEPARATING_LINE, tabulate
 
-from tensorcse.report import Report
+from tensorcse.report import MemoryReport, Report
 from tensorcse.report.text import printable, show_bytes, show_shapes
 
 
@@ -14,12 +14,29 @@ def render(report: Report) -> str:
     lines = [_table(report)]
     if report.data_file is not None:
         lines += ["", f"External data: {printable(report.data_file)}"]
+    if report.memory is not None:
+        lines += ["", *_memory(report.memory)]
+    if report.notes:
+        lines += ["", *map(printable, report.notes)]
     if report.checked:
         lines += ["", "Check passed:"]
         for run in report.checked:
             shapes = printable(show_shapes(run.input_shapes))
             lines.append(f"  relative error {run.relative_error:.1e} at {shapes}")
     return "\n".join(lines)
+
+
+def _memory(memory: MemoryReport) -> list[str]:
+    def figure(nbytes: int, measured: bool) -> str:
+        return f"{show_bytes(nbytes)} ({'measured' if measured else 'predicted'})"
+
+    before = figure(memory.original, memory.original_measured)
+    after = figure(memory.optimized, memory.optimized_measured)
+    budget = "" if memory.budget is None else f", budget {show_bytes(memory.budget)}"
+    return [
+        f"Working memory: {before} -> {after}{budget}",
+        f"Regions computed in pieces: {memory.regions}. Operators recomputed: {memory.recomputed}.",
+    ]
 
 
 def _table(report: Report) -> str:

@@ -1,0 +1,173 @@
+"""The moves, as plain data that names bindings by label, and what they do to a state."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tensorcse.errors import InputError
+from tensorcse.ir.axes import Region
+from tensorcse.ir.program import Atom, Binding, Var
+from tensorcse.passes.lifting import rewire
+from tensorcse.plan.problem import Step
+from tensorcse.plan.regions import Growth
+from tensorcse.plan.runtime import Holding
+from tensorcse.plan.state import State
+
+_LOOP_KERNELS = 12  # for the bounds of a piece, and for storing it
+_MISFIT = "the plan does not fit this model"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Compute the last of `members` in pieces of `piece` rows along `axis`."""
+
+    members: tuple[str, ...]
+    axis: int
+    piece: int
+    reorders = False
+
+    @staticmethod
+    def of(region: Region, state: State) -> Chunk:
+        labels = tuple(state.steps[member].label for member in region.members)
+        return Chunk(labels, region.axis, region.piece)
+
+    def apply(self, state: State) -> State:
+        last = next(
+            (b for b in state.slots if b and state.steps[b].label == self.members[-1]), None
+        )
+        results = last.defines() if last else []
+        if len(results) != 1 or not 0 <= self.axis < len(results[0].type.shape or ()):
+            raise InputError(_MISFIT)
+        growth = Growth(state, results[0], self.axis, set(self.members))
+        if len(self.members) not in [count for count, _ in growth]:
+            raise InputError(_MISFIT)
+        region = replace(growth.region(len(self.members)), piece=self.piece)
+        if self.piece < 1 or self.piece % region.alignment or not is_anchored(region):
+            raise InputError(_MISFIT)
+        apply_region(state, region)
+        return state
+
+
+def is_anchored(region: Region) -> bool:
+    """Its length has to be read from one of the values that it slices."""
+    return any(cut is not None for _, cut in region.inputs())
+
+
+def apply_region(state: State, region: Region) -> None:
+    state.moves += (Chunk.of(region, state),)
+    state.extra_seconds += chunking_seconds(state, region)
+    state.chunk(region, state.footprint(region))
+
+
+def chunking_seconds(state: State, region: Region) -> float:
+    """The time that a region takes beyond running whole."""
+    problem, trips = state.problem, region.trips
+    nbytes, inputs = problem.sample.nbytes, region.inputs()
+    times = [state.steps[member].seconds for member in region.members]
+    overlap = 2 * region.halo * (trips - 1) / region.length
+    traffic = sum(nbytes(atom) for atom, cut in inputs if cut is None) * (trips - 1)
+    traffic += 6 * sum(nbytes(atom) for atom, _ in inputs if state.holding(atom) is Holding.FUSED)
+    traffic += 2 * nbytes(region.output)
+    if problem.runtime.copies_pieces:
+        traffic += 2 * (nbytes(region.output) + sum(nbytes(atom) for atom, cut in inputs if cut))
+    launches = trips * (sum(map(bool, times)) + _LOOP_KERNELS)
+    return (
+        launches * problem.cost.seconds(0, 0)
+        + problem.cost.seconds(0, traffic)
+        + overlap * sum(times)
+    )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Run these bindings in this order; a repeated label is a recomputation.
+
+    Reordering, recomputing and keeping a repeat apart are all this move. A binding that is not
+    listed, such as a view, runs just before it is needed, on the latest copies of its operands.
+    """
+
+    order: tuple[str, ...]
+    reorders = True
+
+    def apply(self, state: State) -> State:
+        if any(isinstance(move, Chunk) for move in state.moves):
+            raise InputError(_MISFIT)
+        return _Rescheduling(state, self).run()
+
+
+Move: TypeAlias = Chunk | Schedule
+
+
+class _Rescheduling:
+    def __init__(self, state: State, move: Schedule) -> None:
+        self._state, self._move = state, move
+        by_label = {state.steps[b].label: b for b in state.slots if b is not None}
+        pinned = [label for label, binding in by_label.items() if state.steps[binding].pinned]
+        listed = [label for label in move.order if label in by_label]
+        if len(listed) < len(move.order) or pinned != [
+            label for label in listed if state.steps[by_label[label]].pinned
+        ]:
+            raise InputError(_MISFIT)
+        self._order = [by_label[label] for label in listed]
+        self._listed = set(self._order)
+        self._latest: dict[Atom, Atom] = {}
+        self._last_operands: dict[Binding, tuple[Atom, ...]] = {}
+        self._current: set[Binding] = set()  # unlisted ones that no later copy has outdated
+        self._runs: Counter[Binding] = Counter()
+        self._steps: dict[Binding, Step] = {}
+        self._originals = dict(state.originals)
+        self._seconds = 0.0
+
+    def run(self) -> State:
+        state = self._state
+        for binding in self._order:
+            self._prepare(list(binding.uses()))
+            if self._runs[binding]:
+                self._current.clear()
+            self._emit(binding)
+        self._prepare(list(state.results))
+        results = [self._latest.get(atom, atom) for atom in state.results]
+        new = State(state.problem, list(self._steps), results, self._steps)
+        new.moves, new.originals = (*state.moves, self._move), self._originals
+        new.extra_seconds = state.extra_seconds + self._seconds
+        return new
+
+    def _prepare(self, atoms: list[Atom]) -> None:
+        """Bring the unlisted producers of these values up to date."""
+        pending = [(atom, False) for atom in reversed(atoms)]
+        while pending:
+            atom, ready = pending.pop()
+            binding = self._state.producer(atom)
+            if binding is None or binding in self._current:
+                continue
+            if binding in self._listed:
+                if not self._runs[binding]:
+                    raise InputError(_MISFIT)
+            elif not ready:
+                pending += [(atom, True), *((operand, False) for operand in binding.uses())]
+            else:
+                self._current.add(binding)
+                operands = tuple(self._latest.get(x, x) for x in binding.uses())
+                if self._last_operands.get(binding) != operands:
+                    self._last_operands[binding] = operands
+                    self._emit(binding)
+
+    def _emit(self, binding: Binding) -> None:
+        step, results = self._state.steps[binding], binding.results
+        self._runs[binding] += 1
+        if self._runs[binding] > 1:
+            if not step.repeatable:
+                raise InputError(_MISFIT)
+            step = replace(
+                step, label=f"{step.label}@{len(self._state.moves)}.{self._runs[binding]}"
+            )
+            self._seconds += step.seconds
+            results = [var and Var(var.type, var.name, var.origin) for var in results]
+            for old, new in zip(binding.results, results, strict=True):
+                if old is not None and new is not None:
+                    self._latest[old], self._originals[new] = new, self._originals.get(old, old)
+        twin = replace(binding, results=results, bodies=[replace(body) for body in binding.bodies])
+        rewire(twin, lambda atom: self._latest.get(atom, atom))
+        self._steps[twin] = step

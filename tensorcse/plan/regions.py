@@ -1,0 +1,150 @@
+"""Regions that can be computed piece by piece, found from the dialect's axis facts alone."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Set
+from fractions import Fraction
+
+from tensorcse.ir import sizes
+from tensorcse.ir.axes import Cut, Follow, Region
+from tensorcse.ir.program import Atom, Binding, Var
+from tensorcse.ir.types import Shape
+from tensorcse.plan.runtime import Holding
+from tensorcse.plan.state import State
+
+
+class Growth:
+    """Grows a region back from its output, latest binding first.
+
+    A binding joins when only the region reads its results, and all in one cut.
+    """
+
+    def __init__(self, state: State, output: Var, axis: int, only: Set[str] | None = None) -> None:
+        self._state, self._output, self._only = state, output, only
+        self._length = state.problem.sample.shape(output)[axis]
+        self._members: list[Binding] = []
+        self._cuts: dict[Atom, Cut] = {}
+        self._operand_cuts: dict[Binding, tuple[Cut | None, ...]] = {}
+        self._reads: dict[Atom, list[Cut | None]] = defaultdict(list)
+        self._margins: dict[Atom, Fraction] = defaultdict(Fraction)  # in rows of the output
+        self._limits: list[tuple[Fraction, int]] = [(Fraction(0), 1)]  # halo and alignment so far
+        self._unsliceable: set[Atom] = set()
+        self._pending = [-state.place[output]]
+        self._queued = set(self._pending)
+        self._first_cut = Cut(axis)
+        self._input_bytes = 0
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """Each size at which it is a valid region, with the bytes that it then reads."""
+        state = self._state
+        last = state.place[self._output]
+        while self._pending:
+            slot = -heapq.heappop(self._pending)
+            binding = state.slots[slot]
+            if binding is None or state.blockers[slot] != state.blockers[last]:
+                return
+            if self._join(binding):
+                if not self._unsliceable:
+                    yield len(self._members), self._input_bytes
+            elif not self._unsliceable.isdisjoint(binding.defines()):
+                return
+
+    def first_slot(self) -> int:
+        return self._state.place[self._members[-1].defines()[0]]
+
+    def region(self, count: int) -> Region:
+        """As it was with `count` members, in one piece."""
+        members = self._members[:count][::-1]
+        cuts: dict[Atom, Cut] = {var: self._cuts[var] for b in members for var in b.defines()}
+        margin, alignment = self._limits[count]
+        halo = math.ceil(margin / alignment) * alignment
+        length = self._length
+        return Region(
+            members, self._output, cuts, self._operand_cuts, halo, alignment, length, length
+        )
+
+    def _join(self, binding: Binding) -> bool:
+        state, step = self._state, self._state.steps[binding]
+        if not step.repeatable or step.usage.holding is Holding.RESIDENT:
+            return False
+        if self._only is not None and step.label not in self._only:
+            return False
+        results = binding.defines()
+        cut = self._common_cut(results) if self._members else self._first_cut
+        follows = None if cut is None else state.problem.dialect.follows(binding, cut.axis)
+        if cut is None or follows is None:
+            return False
+        operand_cuts = []
+        for atom, follow in zip(binding.operands, follows, strict=True):
+            operand_cuts.append(atom and follow and _through(follow, cut, atom, results[0]) or None)
+            if atom and follow and operand_cuts[-1] is None:
+                return False
+        own = max(self._margins[var] for var in results)
+        halo, alignment = self._limits[-1]
+        needs = [
+            (atom, operand, own + follow.margin / operand.scale)
+            for atom, follow, operand in zip(binding.operands, follows, operand_cuts, strict=True)
+            if atom and follow and operand
+        ]
+        halo = max([halo, *(margin for *_, margin in needs)])
+        alignment = math.lcm(alignment, *(operand.scale.denominator for _, operand, _ in needs))
+        if 2 * (halo + alignment) > self._length + 2 * (not halo):
+            return False
+        for atom, operand, margin in needs:
+            self._margins[atom] = max(self._margins[atom], margin)
+            if operand.outer != 1 or not state.problem.runtime.may_slice(atom):
+                self._unsliceable.add(atom)
+        self._limits.append((halo, alignment))
+        self._record(binding, cut, tuple(operand_cuts))
+        return True
+
+    def _record(self, binding: Binding, cut: Cut, operand_cuts: tuple[Cut | None, ...]) -> None:
+        state, nbytes = self._state, self._state.problem.sample.nbytes
+        self._members.append(binding)
+        self._operand_cuts[binding] = operand_cuts
+        for var in binding.defines():
+            self._cuts[var] = cut
+            self._unsliceable.discard(var)
+            self._input_bytes -= nbytes(var) if self._reads[var] else 0
+        for atom, operand in zip(binding.operands, operand_cuts, strict=True):
+            if atom is None or state.holding(atom) is Holding.RESIDENT:
+                continue
+            self._input_bytes += 0 if self._reads[atom] else nbytes(atom)
+            self._reads[atom].append(operand)
+            if -state.place[atom] not in self._queued:
+                self._queued.add(-state.place[atom])
+                heapq.heappush(self._pending, -state.place[atom])
+
+    def _common_cut(self, results: list[Var]) -> Cut | None:
+        if any(len(self._reads[var]) != len(self._state.users.get(var, ())) for var in results):
+            return None
+        cuts = {cut for var in results for cut in self._reads[var]}
+        return cuts.pop() if len(cuts) == 1 else None
+
+
+def _through(follow: Follow, cut: Cut, operand: Atom, result: Var) -> Cut | None:
+    if follow.regrouped:
+        before, after = operand.type.shape, result.type.shape
+        return None if before is None or after is None else _through_reshape(cut, before, after)
+    if cut.outer != 1 and (follow.scale != 1 or follow.margin):
+        return None
+    return Cut(follow.axis, cut.scale * follow.scale, cut.outer)
+
+
+def _through_reshape(cut: Cut, before: Shape, after: Shape) -> Cut | None:
+    """Seen flat, a cut is a number of runs, each trimmed by some elements; a reshape keeps both."""
+    runs = sizes.product(after[: cut.axis]) * cut.outer
+    stride = sizes.product(after[cut.axis + 1 :])
+    for axis in reversed(range(len(before))):
+        outer = sizes.exact_quotient(runs, sizes.product(before[:axis]))
+        if outer is None or sizes.exact_quotient(before[axis], outer) in (None, 1):
+            continue
+        own_stride = sizes.product(before[axis + 1 :])
+        if isinstance(ratio := sizes.exact_quotient(stride, own_stride), int):
+            return Cut(axis, cut.scale * ratio, outer)
+        if isinstance(ratio := sizes.exact_quotient(own_stride, stride), int):
+            return Cut(axis, cut.scale / ratio, outer)
+    return None
