@@ -127,7 +127,7 @@ def test_wrong_annotations_are_replaced_by_proven_ones():
         """g (float[S] u, float[S] v) => (float[?] y) <float[7] a> {
             a = Exp(u)
             b = Exp(v)
-            c = Sin(a)
+            c = Relu(a)
             y = Concat<axis = 0>(b, c)
         }"""
     )

@@ -2,49 +2,36 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Iterable, MutableMapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
-from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
 from tensorcse.dialects.onnx import OnnxDialect, operators, protos
 from tensorcse.errors import InputError
+from tensorcse.exporters.onnx_annotations import Annotator
+from tensorcse.exporters.onnx_messages import copy_except
 from tensorcse.importers.onnx import NOT_UTF8, OnnxOrigin, has_kernel, operator_name
-from tensorcse.ir import sizes
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import CALLEE, Atom, Binding, Body, Function, Module, Var
-from tensorcse.ir.sizes import Size
 from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.runtimes.onnxruntime_memory.order import file_order
 
 _INLINE_BYTES = 1024
-_LONGEST_SIZE_NAME = 40
 _Names = MutableMapping[Atom, str]
-_SizeNames = MutableMapping[Size, str]
-M = TypeVar("M", bound=Message)
 
 
-def export_onnx(module: Module) -> OnnxModel:
-    """The module's functions must be closed, as `simplify` leaves them."""
+def export_onnx(module: Module, *, as_run_order: bool = False) -> OnnxModel:
+    """The module's functions must be closed, as `simplify` leaves them.
+
+    Bindings are written in their order, which ONNX Runtime does not follow. With `as_run_order`
+    they are written so that it does, as far as it can be made to.
+    """
     try:
-        return _Exporter(module).model()
+        return _Exporter(module, as_run_order).model()
     except UnicodeDecodeError as error:
         raise InputError(NOT_UTF8) from error
-
-
-def _copy_except(source: M | None, target: M, skipped: Iterable[str]) -> M:
-    for field, value in source.ListFields() if source is not None else ():
-        if field.name in skipped:
-            continue
-        if isinstance(value, int | float | str | bytes):
-            setattr(target, field.name, value)
-        elif isinstance(value, Message):
-            getattr(target, field.name).CopyFrom(value)
-        else:
-            getattr(target, field.name).extend(value)
-    return target
 
 
 _GRAPH_CONTENTS = ("node", "initializer", "sparse_initializer", "value_info", "input", "output")
@@ -67,12 +54,13 @@ class _Namer:
 
 
 class _Exporter:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, as_run_order: bool) -> None:
         assert isinstance(module.dialect, OnnxDialect)
         self._module, self._dialect = module, module.dialect
+        self._as_run_order = as_run_order
         self._origin: OnnxOrigin = module.origin
         self._source = self._origin.model.proto
-        proto = _copy_except(self._source, onnx.ModelProto(), ("graph", "functions"))
+        proto = copy_except(self._source, onnx.ModelProto(), ("graph", "functions"))
         self._out = OnnxModel(proto, [], self._origin.model.external)
         graph = self._source.graph
         self._interface = [*(v.name for v in graph.output), *self._origin.pinned]
@@ -83,54 +71,67 @@ class _Exporter:
             d.dim_param for v in declared for d in v.type.tensor_type.shape.dim
         )
         self._constants: dict[Const, str] = {}
+        self._homes: dict[str, GraphProto] = {}
         self._functions: dict[Function, FunctionProto] = {}
         self._open_function: FunctionProto | None = None
 
     def model(self) -> OnnxModel:
         main, source, proto = self._module.main, self._source.graph, self._out.proto
-        graph = _copy_except(source, proto.graph, _GRAPH_CONTENTS)
+        graph = copy_except(source, proto.graph, _GRAPH_CONTENTS)
         graph.input.extend(param.origin for param in main.params if param.origin is not None)
         graph.output.extend(source.output)
         for param, default in self._origin.defaults.items():
-            self._initializer(default, param.name)
+            self._initializer(default, param.name, graph)
         for name, atom in zip(self._interface, main.results, strict=True):
             if isinstance(atom, Const) and name in self._origin.pinned:
-                self._initializer(atom, name)
+                self._initializer(atom, name, graph)
         proto.functions.extend(filter(has_kernel, self._source.functions))
         stored = {tensor.name for tensor in graph.initializer}
         results = [
             (n, a) for n, a in zip(self._interface, main.results, strict=True) if n not in stored
         ]
         names: _Names = {param: param.name for param in main.params}
-        self._fill(graph, main.bindings, results, names, {})
+        self._fill(graph, main, results, names, Annotator(main, self._new_size_name))
+        for const, name in self._constants.items():
+            if name in self._homes:
+                self._initializer(const, name, self._homes[name])
         return self._out
 
     def _fill(
         self,
         graph: GraphProto | FunctionProto,
-        bindings: Sequence[Binding],
+        function: Function,
         results: Sequence[tuple[str, Atom]],
         names: _Names,
-        size_names: _SizeNames,
+        annotator: Annotator | None,
     ) -> None:
         """Write bindings so that each result has the name that goes with it."""
         wanted: dict[Atom, str] = {atom: name for name, atom in reversed(results)}
-        for binding in bindings:
+        for binding in file_order(function.bindings) if self._as_run_order else function.bindings:
             inputs = [self._name(atom, names) if atom else "" for atom in binding.operands]
             for result in binding.defines():
                 names[result] = wanted.get(result) or self._new_name(result.name or "t")
-            node = graph.node.add(input=inputs)
-            self._node(binding, node, names, size_names)
+            self._note_reads(graph, inputs)
+            self._node(binding, graph.node.add(input=inputs), names)
             for result in binding.defines():
-                if result not in wanted:
-                    self._annotate(graph, binding, result, names[result], size_names)
+                # The types within a named function depend on its caller.
+                if annotator and self._open_function is None and result not in wanted:
+                    annotator.annotate(
+                        graph, result, names[result], self._dialect.knows(binding.op)
+                    )
         for name, atom in dict(results).items():
             if (actual := self._name(atom, names)) != name:
+                self._note_reads(graph, [actual])
                 graph.node.add(op_type="Identity", input=[actual], output=[name])
 
-    def _node(
-        self, binding: Binding, node: NodeProto, names: _Names, size_names: _SizeNames
-    ) -> None:
+    def _note_reads(self, graph: GraphProto | FunctionProto, names: Iterable[str]) -> None:
+        """A constant lives in the one graph that reads it, where fusions look, or else on top."""
+        if isinstance(graph, GraphProto) and self._open_function is None:
+            for name in names:
+                if self._homes.setdefault(name, graph) is not graph:
+                    self._homes[name] = self._out.proto.graph
+
+    def _node(self, binding: Binding, node: NodeProto, names: _Names) -> None:
         origin: NodeProto | None = binding.origin
         outputs = [names[result] if result else "" for result in binding.results]
         while (
@@ -144,7 +145,7 @@ class _Exporter:
             if callee.overload:
                 node.overload = callee.overload
         elif origin is not None and origin.domain and binding.op.startswith(operator_name(origin)):
-            _copy_except(origin, node, ("input", "output", "name", "attribute", *_NODE_NOTES))
+            copy_except(origin, node, ("input", "output", "name", "attribute", *_NODE_NOTES))
         else:
             domain, _, node.op_type = binding.op.rpartition(".")
             if domain:
@@ -153,7 +154,7 @@ class _Exporter:
             protos.write_attribute(name, value, node.attribute.add(), self._tensor)
         for body in binding.bodies:
             if body.role != CALLEE:
-                self._subgraph(body, _graph_slot(node, body), names, size_names)
+                self._subgraph(body, _graph_slot(node, body), names)
         if origin is not None:
             if origin.name:
                 node.name = self._new_node_name(origin.name)
@@ -163,19 +164,17 @@ class _Exporter:
             if origin.device_configurations and node.op_type == origin.op_type:
                 node.device_configurations.extend(origin.device_configurations)
 
-    def _subgraph(
-        self, body: Body, graph: GraphProto, outer: _Names, size_names: _SizeNames
-    ) -> None:
+    def _subgraph(self, body: Body, graph: GraphProto, outer: _Names) -> None:
         function, captures = body.function, body.captures or ()
         source: GraphProto | None = body.origin and body.origin[1]
-        _copy_except(source, graph, _GRAPH_CONTENTS)
+        copy_except(source, graph, _GRAPH_CONTENTS)
         graph.name = graph.name or body.role
         own = len(function.params) - len(captures)
         names: _Names = {
             param: self._name(atom, outer)
             for param, atom in zip(function.params[own:], captures, strict=True)
         }
-        inner_sizes = ChainMap({}, size_names)  # a body's own sizes differ from place to place
+        annotator = Annotator(function, self._new_size_name)
 
         def declare(
             values: Any, atoms: Sequence[Atom], declared: Sequence[Any] | None
@@ -185,9 +184,7 @@ class _Exporter:
                 if declared is not None:
                     value.CopyFrom(declared[index])
                 elif atom.type.dtype is not None:
-                    protos.write_type(
-                        atom.type, value.type, lambda s: self._size_name(s, inner_sizes)
-                    )
+                    annotator.write_type(atom, value.type)
                 value.name = self._new_name(value.name or atom.name or "t")
             return [value.name for value in values]
 
@@ -198,14 +195,14 @@ class _Exporter:
         )
         outputs = declare(graph.output, function.results, source.output if source else None)
         results = list(zip(outputs, function.results, strict=True))
-        self._fill(graph, function.bindings, results, names, inner_sizes)
+        self._fill(graph, function, results, names, annotator)
 
     def _function(self, function: Function) -> FunctionProto:
         if function in self._functions:
             return self._functions[function]
         source: FunctionProto = function.origin
         skipped = ("node", "value_info", "input", "output", "attribute_proto", "opset_import")
-        proto = _copy_except(source, FunctionProto(), skipped)
+        proto = copy_except(source, FunctionProto(), skipped)
         for default in source.attribute_proto:
             value = function.attrs[f"@{default.name}"]
             protos.write_attribute(default.name, value, proto.attribute_proto.add())
@@ -215,13 +212,8 @@ class _Exporter:
         proto.input.extend(names.values())
         proto.output.extend(map(self._new_name, source.output))
         body = FunctionProto()
-        self._fill(
-            body,
-            function.bindings,
-            list(zip(proto.output, function.results, strict=True)),
-            names,
-            {},
-        )
+        results = list(zip(proto.output, function.results, strict=True))
+        self._fill(body, function, results, names, None)
         proto.node.extend([*self._open_function.node, *body.node])
         self._new_name, self._constants, self._open_function = outer
         # Rules spoke at the model's opsets, and a call may have moved to another domain.
@@ -242,15 +234,14 @@ class _Exporter:
             return names[atom]
         if atom not in self._constants:
             name = self._constants[atom] = self._new_name(atom.name or "c")
-            if self._open_function is None:
-                self._initializer(atom, name)
-            else:
+            if self._open_function is not None:
                 node = self._open_function.node.add(op_type="Constant", output=[name])
                 protos.write_attribute("value", atom, node.attribute.add(), self._tensor)
         return self._constants[atom]
 
-    def _initializer(self, const: Const, name: str) -> None:
-        graph = self._out.proto.graph
+    def _initializer(self, const: Const, name: str, graph: GraphProto) -> None:
+        if self._source.ir_version < 4:  # it would have to be an input of its graph
+            graph = self._out.proto.graph
         if isinstance(const.origin, onnx.SparseTensorProto):
             graph.sparse_initializer.append(const.origin)
             sparse = graph.sparse_initializer[-1]
@@ -276,31 +267,6 @@ class _Exporter:
         else:
             tensor.CopyFrom(origin)
         self._out.attach(tensor, const.data)
-
-    def _annotate(
-        self,
-        graph: GraphProto | FunctionProto,
-        binding: Binding,
-        var: Var,
-        name: str,
-        size_names: _SizeNames,
-    ) -> None:
-        if self._open_function is not None:
-            return  # its types depend on the caller
-        if var.type.dtype is not None and var.type.shape is not None:
-            value = graph.value_info.add(name=name)
-            protos.write_type(var.type, value.type, lambda size: self._size_name(size, size_names))
-            _copy_except(var.origin, value, ("name", "type"))
-        elif var.origin is not None and not self._dialect.knows(binding.op):
-            # Only the file knows the types that a custom operator gives. No rule relied on them.
-            _copy_except(var.origin, graph.value_info.add(name=name), ("name",))
-
-    def _size_name(self, size: Size, size_names: _SizeNames) -> str:
-        if size not in size_names:
-            factor = None if isinstance(size, int) else size.factor
-            text = factor.name if isinstance(factor, sizes.Symbol) else ""
-            size_names[size] = self._new_size_name(text[:_LONGEST_SIZE_NAME] or "size")
-        return size_names[size]
 
 
 def _graph_slot(node: NodeProto, body: Body) -> GraphProto:

@@ -1,0 +1,151 @@
+"""Where each kernel puts its result, and what it needs besides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from tensorcse.dialects.onnx.operators import RANDOM, RESHAPES
+from tensorcse.ir.constants import Const
+from tensorcse.ir.program import Atom, Binding
+from tensorcse.plan.runtime import Holding, Usage
+from tensorcse.plan.sample import Sample
+from tensorcse.runtimes.onnxruntime_memory.fusions import Fusions, find_fusions
+from tensorcse.runtimes.onnxruntime_memory.graph import Graph
+from tensorcse.runtimes.onnxruntime_memory.shapes import IN_PLACE_EVERYWHERE, IN_PLACE_ON_CPU
+
+_VIEWS = RESHAPES | {"Dropout", "Identity"}
+_NEVER_FOLDED = RANDOM | {"DequantizeLinear"}
+_POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
+_KEEP_BLOCKS = ("Add", "BatchNormalization", "Concat", "Mul", "Relu", "Resize", "Sigmoid", "Tanh")
+_CHANNEL_BLOCK = 8
+_CONV_SCRATCH = 128 << 10
+_CUDNN_SCRATCH = 32 << 20
+
+
+def folded_bindings(bindings: Sequence[Binding]) -> set[Binding]:
+    """Those that are computed once, when the session loads."""
+    folded, constants = set(), set[Atom]()
+    for binding in bindings:
+        if binding.op in _NEVER_FOLDED or binding.bodies or not binding.operands:
+            continue
+        known = (
+            isinstance(atom, Const)
+            or atom in constants
+            or (binding.op == "Shape" and atom.type.static_shape is not None)
+            for atom in binding.uses()
+        )
+        if all(known):
+            folded.add(binding)
+            constants.update(binding.defines())
+    return folded
+
+
+def usages_of(graph: Graph, sample: Sample, device: str) -> dict[Binding, Usage]:
+    folded = folded_bindings(graph.bindings)
+    fusions = find_fusions(graph, folded)
+    usages = {
+        binding: Usage(Holding.RESIDENT)
+        if binding in folded
+        else _usage(binding, fusions, sample, device)
+        for binding in graph.bindings
+    }
+    if device == "cpu":
+        _block_channels(graph, usages, fusions, sample)
+    return usages
+
+
+def _usage(binding: Binding, fusions: Fusions, sample: Sample, device: str) -> Usage:
+    if binding in fusions.inner:
+        return Usage(Holding.FUSED)
+    if binding in fusions.epilogues:
+        return Usage(Holding.VIEW, fusions.epilogues[binding])
+    operand = binding.operands[0] if binding.operands else None
+    result = binding.results[0] if binding.results else None
+    if operand is None or result is None:
+        return Usage()
+    if binding.op in _VIEWS:
+        return Usage(Holding.VIEW, 0)
+    in_place = binding.op in (IN_PLACE_ON_CPU if device == "cpu" else IN_PLACE_EVERYWHERE)
+    base = 0 if in_place and sample.nbytes(operand) == sample.nbytes(result) else None
+    if device == "cpu" and binding in fusions.biased_gelus:
+        return Usage(workspace=sample.nbytes(result))
+    return Usage(Holding.OWN, base, _workspace(binding, operand, result, sample, device))
+
+
+def _workspace(binding: Binding, operand: Atom, result: Atom, sample: Sample, device: str) -> int:
+    nbytes, shape = sample.nbytes(result), sample.shape(result)
+    if not nbytes:
+        return 0
+    width = nbytes // math.prod(shape)
+    match binding.op, device:
+        case ("Softmax" | "LogSoftmax", _):  # any other axis is moved to the end and back
+            return 0 if binding.attrs.get("axis", -1) in (-1, len(shape) - 1) else 2 * nbytes
+        case ("Where", "cpu"):  # it selects from each side apart, and then merges the two
+            condition, *sides = map(sample.shape, binding.uses())
+            return width * sum(_broadcast_elements(condition, side) for side in sides)
+        case ("ConvTranspose", "cpu"):  # the columns of one image
+            weight = sample.shape(list(binding.uses())[1])
+            return width * math.prod(weight[1:]) * math.prod(sample.shape(operand)[2:])
+        case ("Conv", "cpu"):
+            weight = sample.shape(list(binding.uses())[1])
+            return _CONV_SCRATCH * (math.prod(weight[2:]) > 1)
+        case ("Conv" | "ConvTranspose", _):
+            return _CUDNN_SCRATCH
+    return 0
+
+
+def _broadcast_elements(first: Sequence[int], second: Sequence[int]) -> int:
+    return math.prod(map(max, zip_longest(reversed(first), reversed(second), fillvalue=1)))
+
+
+def _block_channels(
+    graph: Graph, usages: dict[Binding, Usage], fusions: Fusions, sample: Sample
+) -> None:
+    """Convolutions of images run on blocks of channels, copied to and from the plain layout."""
+    blocked: dict[Binding, None] = {}
+    for binding in graph.bindings:
+        if usages[binding].holding is Holding.RESIDENT or not binding.operands:
+            continue
+        makers = [graph.maker.get(a) for a in binding.uses() if not isinstance(a, Const)]
+        if _starts_blocks(binding) and binding not in fusions.inner:
+            source = next(binding.uses())
+            channels = sample.shape(source)[1]
+            copied = graph.maker.get(source) not in blocked and channels >= _CHANNEL_BLOCK
+            usages[binding] = Usage(workspace=copied * sample.nbytes(source))
+        elif binding in fusions.epilogues or binding.op in _KEEP_BLOCKS:
+            if not all(maker in blocked for maker in makers):
+                continue
+            if binding.op == "Add" and len(makers) == 2:
+                _sum_into(binding, graph, usages)
+        else:
+            continue
+        blocked[binding] = None
+    for binding in blocked:
+        usage, result = usages[binding], binding.results[0]
+        leaves = result in graph.results or not all(u in blocked for u in graph.readers(binding))
+        if result is not None and leaves:
+            usages[binding] = usage._replace(workspace=max(usage.workspace, sample.nbytes(result)))
+
+
+def _starts_blocks(binding: Binding) -> bool:
+    if binding.op != "Conv" and binding.op not in _POOLS:
+        return False
+    source, *weights = binding.uses()
+    shape = source.type.shape or ()
+    if source.type.dtype != "float32" or len(shape) != 4 or not isinstance(shape[1], int):
+        return False
+    if binding.op == "Conv":
+        return all(isinstance(weight, Const) for weight in weights)
+    return shape[1] % _CHANNEL_BLOCK == 0
+
+
+def _sum_into(add: Binding, graph: Graph, usages: dict[Binding, Usage]) -> None:
+    """A blocked convolution adds its result onto the other term."""
+    first, second = add.uses()
+    for other, term in enumerate((second, first)):
+        conv = graph.private_maker(term, "Conv")
+        if conv and first.type.shape == second.type.shape and not usages[conv].workspace:
+            usages[conv], usages[add] = Usage(Holding.FUSED), Usage(base=other)
+            return

@@ -1,0 +1,96 @@
+"""ONNX Runtime as the planner sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from tensorcse.cost.roofline import MACHINES
+from tensorcse.ir.program import Atom, Binding, Function, Module
+from tensorcse.plan.runtime import Planned, Runtime, Usage
+from tensorcse.plan.sample import Sample
+from tensorcse.runtimes.onnxruntime_memory import shapes
+from tensorcse.runtimes.onnxruntime_memory.arena import Block, after_three_runs
+from tensorcse.runtimes.onnxruntime_memory.buffers import Look, Tracer
+from tensorcse.runtimes.onnxruntime_memory.fusions import find_fusions
+from tensorcse.runtimes.onnxruntime_memory.graph import Graph
+from tensorcse.runtimes.onnxruntime_memory.kernels import folded_bindings, usages_of
+from tensorcse.runtimes.onnxruntime_memory.order import run_order
+
+
+class OnnxRuntimeModel(Runtime):
+    """A default session on "cpu" or "cuda". A subclass adds `realize`."""
+
+    name = "onnxruntime"
+
+    def __init__(self, module: Module, device: str) -> None:
+        super().__init__(module, device)
+        self.machine = MACHINES[device]
+
+    def order(self, function: Function) -> list[Binding]:
+        graph = Graph(function.bindings, function.results)
+        fusions = find_fusions(graph, folded_bindings(function.bindings))
+        return run_order(function.bindings, fusions.replaced)
+
+    def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
+        return usages_of(Graph(function.bindings, function.results), sample, self.device)
+
+    def working_memory(self, planned: Planned, sample: Sample) -> int:
+        """For the function as tensorcse exports it, annotations included."""
+        return self._memory(planned, sample, _as_exported(planned.function, sample))
+
+    def unplanned_memory(self, function: Function, sample: Sample) -> int:
+        """For the function as its source file has it, with only that file's annotations."""
+        planned = self._as_it_runs(function, sample)
+        return self._memory(planned, sample, _as_in_source(function, sample))
+
+    def _as_it_runs(self, function: Function, sample: Sample) -> Planned:
+        ordered = Function(function.params, self.order(function), function.results)
+        return Planned(ordered, self.usages(ordered, sample))
+
+    def _memory(self, planned: Planned, sample: Sample, look: Look) -> int:
+        with_pattern = all(param.type.shape is not None for param in planned.function.params)
+        arena = after_three_runs(self._trace(planned, sample, look), with_pattern=with_pattern)
+        # A device hands out whole regions, whether or not they are written.
+        return arena.resident() if self.device == "cpu" else arena.reserved
+
+    def _trace(self, planned: Planned, sample: Sample, look: Look) -> list[Block]:
+        subgraphs: dict[Function, list[Block]] = {}
+
+        def plain_trace(body: Function) -> list[Block]:
+            if body not in subgraphs:
+                inner = self._as_it_runs(body, sample)
+                subgraphs[body] = self._trace(inner, sample, _as_exported(body, sample))
+                for block in subgraphs[body]:
+                    block.patterned = False
+            return subgraphs[body]
+
+        function = planned.function
+        tracer = Tracer(planned.usages, sample, look, plain_trace)
+        return tracer.trace(function.bindings, function.results)
+
+
+def _as_exported(function: Function, sample: Sample) -> Look:
+    leaders = shapes.name_sharing(Graph(function.bindings, function.results))
+
+    def look(atom: Atom) -> Hashable:
+        if atom.type.shape is None:
+            return None
+        names = leaders.get(atom, atom) if atom.type.static_shape is None else None
+        return names, atom.type.shape, _element_bytes(atom, sample)
+
+    return look
+
+
+def _as_in_source(function: Function, sample: Sample) -> Look:
+    seen = shapes.as_in_source(function.bindings)
+
+    def look(atom: Atom) -> Hashable:
+        shape = seen[atom]
+        return (shape, _element_bytes(atom, sample)) if shapes.is_complete(shape) else None
+
+    return look
+
+
+def _element_bytes(atom: Atom, sample: Sample) -> int:
+    return sample.nbytes(atom) // (math.prod(sample.shape(atom)) or 1)

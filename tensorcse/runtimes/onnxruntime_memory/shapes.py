@@ -1,0 +1,164 @@
+"""Which shapes ONNX Runtime can see are equal: in the source file, and under our annotations.
+
+It computes in place, reuses a buffer and fuses a residual sum only between shapes that agree in
+every number and name. Reuse is mostly a loss: the buffer is held from its first value to its
+last, where the arena would have lent it out between them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from onnx import ValueInfoProto
+
+from tensorcse.ir.constants import Const
+from tensorcse.ir.program import Atom, Binding, Var
+from tensorcse.ir.sizes import Size
+from tensorcse.runtimes.onnxruntime_memory.graph import Graph
+
+SeenShape = tuple[int | str | None, ...]
+"""A number or a name for each axis, or None where the runtime has neither."""
+
+IN_PLACE_EVERYWHERE = frozenset(
+    [
+        "Celu",
+        "Clip",
+        "Elu",
+        "HardSigmoid",
+        "LeakyRelu",
+        "Relu",
+        "Selu",
+        "Shrink",
+        "Sigmoid",
+        "Softplus",
+        "Softsign",
+        "Tanh",
+        "ThresholdedRelu",
+        "Trilu",
+        "ScatterElements",
+        "ScatterND",
+    ]
+)
+IN_PLACE_ON_CPU = IN_PLACE_EVERYWHERE | {"Cast", "LogSoftmax", "Softmax"}
+"""Kernels that may write their result over their first operand."""
+
+_SIZED_BY_OPERANDS = frozenset(
+    [
+        "ConstantOfShape",
+        "Expand",
+        "OneHot",
+        "Pad",
+        "Range",
+        "Reshape",
+        "Resize",
+        "Slice",
+        "Tile",
+        "TopK",
+        "Upsample",
+    ]
+)
+
+
+def as_in_source(bindings: Sequence[Binding]) -> dict[Atom, SeenShape]:
+    """From the file's own annotations and ONNX's inference, which passes names on unchanged."""
+    seen: dict[Atom, SeenShape] = {}
+    for binding in bindings:
+        for atom in binding.uses():
+            if atom not in seen:
+                seen[atom] = _declared(atom) or _numbers(atom)
+        for result in binding.defines():
+            seen[result] = _declared(result) or _inferred(binding, result, seen)
+    return seen
+
+
+def is_complete(shape: SeenShape) -> bool:
+    return None not in shape
+
+
+def _numbers(atom: Atom) -> SeenShape:
+    shape = atom.type.shape
+    return (None,) if shape is None else tuple(s if isinstance(s, int) else None for s in shape)
+
+
+def _declared(atom: Atom) -> SeenShape | None:
+    if not isinstance(atom.origin, ValueInfoProto):
+        return None
+    dims = atom.origin.type.tensor_type.shape.dim
+    return tuple(dim.dim_param or dim.dim_value or None for dim in dims)
+
+
+def _inferred(binding: Binding, result: Var, seen: Mapping[Atom, SeenShape]) -> SeenShape:
+    shape = result.type.shape
+    if shape is None or binding.bodies:
+        return (None,)
+    if binding.op in _SIZED_BY_OPERANDS and not all(
+        atom is None or isinstance(atom, Const) or _has_static_contents(atom)
+        for atom in binding.operands[binding.op not in ("ConstantOfShape", "Range") :]
+    ):
+        return (None,) * len(shape)
+    labels: dict[Size, int | str | None] = {}
+    for atom in binding.uses():
+        for size, label in zip(atom.type.shape or (), seen[atom], strict=False):
+            if labels.setdefault(size, label) != label:
+                labels[size] = size if isinstance(size, int) else None
+    return tuple(labels.get(size, size if isinstance(size, int) else None) for size in shape)
+
+
+def _has_static_contents(atom: Atom) -> bool:
+    contents = atom.type.contents
+    return contents is not None and all(isinstance(size, int) for size in contents)
+
+
+def residual_sums(graph: Graph) -> Iterator[Binding]:
+    """The sums that fuse with the layer norm after them if their operands look equal."""
+    for binding in graph.bindings:
+        if binding.op == "Add" and any(u.op in _NORM_STARTS for u in graph.readers(binding)):
+            shapes = [atom.type.shape for atom in binding.uses()]
+            if all(len(shape or ()) == 3 for shape in shapes):
+                yield binding
+
+
+_NORM_STARTS = ("LayerNormalization", "ReduceMean")
+
+
+def name_sharing(graph: Graph) -> dict[Atom, Atom]:
+    """The values that take their size names from another; every other value gets its own.
+
+    Names are shared across a kernel that can work in place, and among the terms of a residual
+    sum that the source let the runtime fuse. That fusion is not offered anew: on the CPU the
+    fused kernel is the slower one.
+    """
+    leader: dict[Atom, Atom] = {}
+
+    def find(atom: Atom) -> Atom:
+        root = atom
+        while root in leader:
+            root = leader[root]
+        while atom in leader:
+            leader[atom], atom = root, leader[atom]
+        return root
+
+    def join(follower: Atom, other: Atom) -> None:
+        first, second = find(follower), find(other)
+        if first is not second:
+            # An input's names are part of the interface, so an input can only lead.
+            first, second = (first, second) if first in graph.maker else (second, first)
+            if first in graph.maker:
+                leader[first] = second
+
+    for binding in graph.bindings:
+        if binding.op in IN_PLACE_ON_CPU and binding.operands and binding.results:
+            operand, result = binding.operands[0], binding.results[0]
+            if operand and result and operand in graph.maker:
+                join(result, operand)
+    if sums := list(residual_sums(graph)):
+        seen = as_in_source(graph.bindings)
+        for binding in sums:
+            terms = list(binding.uses())
+            if is_complete(seen[terms[0]]) and seen[terms[0]] == seen[terms[-1]]:
+                # The fused kernel takes in a bias as well, and then looks at what it is added to.
+                biased = (m for term in terms if (m := graph.private_maker(term, "Add")))
+                for term in (*terms, *(atom for maker in biased for atom in maker.uses())):
+                    if isinstance(term, Var) and seen[term] == seen[terms[0]]:
+                        join(term, terms[0])
+    return {atom: find(atom) for atom in list(leader)}
