@@ -17,7 +17,7 @@ from tensorcse.plan.scheduling.timeline import Memory, Timeline
 
 # Each pair is a start and an end. Bytes are in grains: the typical size of a result at the peak.
 _SOFTNESS = (1.0, 0.15)
-_ORDER_TEMPERATURE = (0.5, 0.05)
+_ORDER_TEMPERATURE = (0.2, 0.02)
 _RERUN_TEMPERATURE = (0.1, 0.02)
 
 _SHIFTS_PER_ROUND = 60
@@ -66,7 +66,7 @@ class Annealer:
                 self.price = min(max(price, self.least_price), self.most_price)
 
     def _weights(self, memory: Memory) -> NDArray[np.float64]:
-        exponents = (memory - self.level) / self.softness
+        exponents: NDArray[np.float64] = (memory - self.level) / self.softness
         return np.exp(exponents.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))
 
     def _pick_hot_step(self) -> int:
@@ -78,7 +78,7 @@ class Annealer:
 
     def _reorder(self, hot: int, idle: list[int], temperature: float) -> None:
         timeline, uniform = self.timeline, self.random.random
-        order, step = timeline.order, timeline.step
+        order = timeline.order
         level, sharpness = self.level, 1 / self.softness
         ceiling = level + _LARGEST_EXPONENT * self.softness
         for _ in range(_SHIFTS_PER_ROUND):

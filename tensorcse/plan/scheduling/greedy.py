@@ -52,7 +52,7 @@ def _helps(timeline: Timeline, edit: Shift | Rerun, level: int, peak: int) -> bo
     # The fourth power lets one high step outweigh many that are just over the level.
     old = timeline.memory[edit.start : edit.stop]
     before, after = (np.square(np.square(m[m > level] - float(level))).sum() for m in (old, new))
-    return bool(after < 0.999 * before)
+    return bool(after < (1 - 1e-9) * before)
 
 
 def _edits(timeline: Timeline, hot: int, excess: int) -> Iterator[Shift | Rerun | None]:

@@ -14,44 +14,16 @@ QUICK_EFFORT = 0.005
 # Work is counted in the timeline's steps, of which a core does about two million a second.
 _GREEDY_WORK_PER_NODE = 150
 _ANNEALING_WORK_PER_NODE = 40_000
-_MOST_ANNEALING_WORK = 16_000_000
-_ORDER_SHARE = 0.2
+_MOST_ANNEALING_WORK = 10_000_000
 _SEED = 0
 
 
-class _Best:
-    """The cheapest schedule seen within the goal, or else the leanest."""
-
-    def __init__(self, timeline: Timeline, goal: int) -> None:
-        self.goal = goal
-        self.least_cost = timeline.cost
-        self.limit = timeline.peak()
-        self.cost = timeline.cost
-        self.schedule = timeline.schedule()
-
-    def consider(self, timeline: Timeline) -> None:
-        limit = max(timeline.peak(), self.goal)
-        if (limit, timeline.cost) < (self.limit, self.cost):
-            self.limit, self.cost, self.schedule = limit, timeline.cost, timeline.schedule()
-            timeline.work += len(self.schedule) // 20
-
-    def is_optimal(self) -> bool:
-        return self.limit == self.goal and self.cost <= self.least_cost * (1 + 1e-12)
-
-    def descend(self, timeline: Timeline, work: int) -> None:
-        timeline = Timeline(timeline.dag, descend(timeline, self.goal, work))
-        drop_repeats(timeline, max(self.goal, timeline.peak()))
-        self.consider(timeline)
-
-    def anneal(self, timeline: Timeline, work: int, random: Random, *, recomputing: bool) -> None:
-        for _ in Annealer(timeline, self.goal, random).walk(work, recomputing=recomputing):
-            self.consider(timeline)
-            if self.is_optimal():
-                return
-
-
 def search(dag: Dag, budget: int, *, effort: float = 1.0) -> list[int]:
-    """The cheapest schedule found whose peak is within the budget, or else the leanest found."""
+    """The cheapest schedule found whose peak is within the budget, or else the leanest found.
+
+    A node that appears again is recomputed. The result is never worse than the baseline order,
+    and depends on the arguments alone. An effort of 1 spends up to about ten seconds.
+    """
     baseline = list(range(len(dag.size)))
     baseline_peak = peak(dag, baseline)
     if not baseline or baseline_peak <= budget:
@@ -61,21 +33,59 @@ def search(dag: Dag, budget: int, *, effort: float = 1.0) -> list[int]:
         return baseline
 
     annealing = int(effort * min(_ANNEALING_WORK_PER_NODE * len(baseline), _MOST_ANNEALING_WORK))
-    greedy = _GREEDY_WORK_PER_NODE * len(baseline) + annealing // 8
-    random = Random(_SEED)
+    least_greedy = _GREEDY_WORK_PER_NODE * len(baseline)
+    greedy = least_greedy + annealing // 16
 
-    timeline = Timeline(dag, baseline)
-    best = _Best(timeline, goal)
-    best.descend(timeline, greedy)
-    if not best.is_optimal() and annealing > _GREEDY_WORK_PER_NODE * len(baseline):
-        # Order is free, so see how far it goes alone before paying for any recomputation.
-        timeline = Timeline(dag, baseline)
-        best.anneal(timeline, int(annealing * _ORDER_SHARE), random, recomputing=False)
-        best.descend(timeline, greedy)
-        timeline = Timeline(dag, best.schedule)
-        best.anneal(timeline, int(annealing * (1 - _ORDER_SHARE)), random, recomputing=True)
-        best.descend(timeline, greedy)
+    best = _Search(dag, goal, baseline_peak)
+    best.descend(baseline, greedy)
+    # With only a few moves for each node, annealing finds nothing that the descent has not.
+    if annealing > least_greedy:
+        # Order is free, so it goes first. Recomputation then grows from that order, and only
+        # the last walk starts from the best so far, which may be the descent's dead end.
+        ordered = best.anneal(baseline, annealing // 5, recomputing=False)
+        best.descend(ordered, greedy)
+        best.descend(best.anneal(ordered, 2 * annealing // 5, recomputing=True), greedy)
+        best.descend(best.anneal(best.schedule, 2 * annealing // 5, recomputing=True), greedy)
     return tidied(dag, best.schedule, goal, greedy)
+
+
+class _Search:
+    """Keeps the best schedule that its phases see, and skips them once it is optimal."""
+
+    def __init__(self, dag: Dag, goal: int, baseline_peak: int) -> None:
+        self.dag = dag
+        self.goal = goal
+        self.random = Random(_SEED)
+        self.schedule = list(range(len(dag.size)))
+        self.limit = baseline_peak
+        self.cost = self.least_cost = sum(dag.cost)
+
+    def descend(self, start: list[int], work: int) -> None:
+        if self._is_optimal():
+            return
+        timeline = Timeline(self.dag, descend(Timeline(self.dag, start), self.goal, work))
+        drop_repeats(timeline, max(self.goal, timeline.peak()))
+        self._consider(timeline)
+
+    def anneal(self, start: list[int], work: int, *, recomputing: bool) -> list[int]:
+        """Returns the schedule where the walk ends."""
+        if self._is_optimal():
+            return start
+        timeline = Timeline(self.dag, start)
+        for _ in Annealer(timeline, self.goal, self.random).walk(work, recomputing=recomputing):
+            self._consider(timeline)
+            if self._is_optimal():
+                break
+        return timeline.schedule()
+
+    def _consider(self, timeline: Timeline) -> None:
+        limit = max(timeline.peak(), self.goal)
+        if (limit, timeline.cost) < (self.limit, self.cost):
+            self.limit, self.cost, self.schedule = limit, timeline.cost, timeline.schedule()
+            timeline.work += len(self.schedule) // 20
+
+    def _is_optimal(self) -> bool:
+        return self.limit == self.goal and self.cost <= self.least_cost * (1 + 1e-12)
 
 
 def _least_peak(dag: Dag) -> int:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +55,7 @@ class Timeline:
             self.growth[user] -= self.size[run]
 
         effects = [self.runs_of[node][0] for node in sorted(dag.fixed)]
-        self.next_effect = dict(zip(effects, effects[1:], strict=False))
+        self.next_effect = dict(pairwise(effects))
         self.previous_effect = {after: before for before, after in self.next_effect.items()}
 
     def schedule(self) -> list[int]:
