@@ -66,8 +66,9 @@ class Annealer:
                 self.price = min(max(price, self.least_price), self.most_price)
 
     def _weights(self, memory: Memory) -> NDArray[np.float64]:
-        exponents: NDArray[np.float64] = (memory - self.level) / self.softness
-        return np.exp(exponents.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+        exponents = (memory - self.level) / self.softness
+        weights: NDArray[np.float64] = np.exp(exponents.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+        return weights
 
     def _pick_hot_step(self) -> int:
         self.level = self.timeline.peak()
