@@ -69,6 +69,8 @@ class _Finder:
         return found.pop() if len(found) == 1 else None
 
     def _scales(self, binding: Binding) -> bool:
+        if binding in self.found.replaced:
+            return False
         constants = [atom for atom in binding.uses() if self._is_constant(atom)]
         return len(constants) == 1 and constants[0].type.shape in ((), (1,))
 

@@ -19,6 +19,7 @@ _VIEWS = RESHAPES | {"Dropout", "Identity"}
 _NEVER_FOLDED = RANDOM | {"DequantizeLinear"}
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 _KEEP_BLOCKS = ("Add", "BatchNormalization", "Concat", "Mul", "Relu", "Resize", "Sigmoid", "Tanh")
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _CHANNEL_BLOCK = 8
 _CONV_SCRATCH = 128 << 10
 _CUDNN_SCRATCH = 32 << 20
@@ -65,13 +66,27 @@ def _usage(binding: Binding, fusions: Fusions, sample: Sample, device: str) -> U
     result = binding.results[0] if binding.results else None
     if operand is None or result is None:
         return Usage()
-    if binding.op in _VIEWS:
+    if binding.op in _VIEWS or (binding.op == "Cast" and operand.type.dtype == result.type.dtype):
         return Usage(Holding.VIEW, 0)
+    if (kept := _beside_neutral(binding)) is not None:
+        return Usage(Holding.VIEW, kept)
     in_place = binding.op in (IN_PLACE_ON_CPU if device == "cpu" else IN_PLACE_EVERYWHERE)
     base = 0 if in_place and sample.nbytes(operand) == sample.nbytes(result) else None
     if device == "cpu" and binding in fusions.biased_gelus:
         return Usage(workspace=sample.nbytes(result))
     return Usage(Holding.OWN, base, _workspace(binding, operand, result, sample, device))
+
+
+def _beside_neutral(binding: Binding) -> int | None:
+    """The other operand of a sum with zero or a product with one, which the runtime drops."""
+    if (neutral := _NEUTRAL.get(binding.op)) is None:
+        return None
+    for index, atom in enumerate(binding.operands):
+        if (index or binding.op in ("Add", "Mul")) and isinstance(atom, Const):
+            single = atom.type.shape in ((), (1,)) and atom.readable
+            if single and atom.array().item() == neutral:
+                return 1 - index
+    return None
 
 
 def _workspace(binding: Binding, operand: Atom, result: Atom, sample: Sample, device: str) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import ValueInfoProto
 
+from tensorcse.dialects.onnx.operators import BROADCASTING
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Atom, Binding, Var
 from tensorcse.ir.sizes import Size
@@ -121,6 +122,11 @@ def residual_sums(graph: Graph) -> Iterator[Binding]:
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")
 
 
+def _worth_overwriting(maker: Binding | None) -> bool:
+    """After an elementwise kernel two buffers exist anyway, and taking turns packs them best."""
+    return maker is not None and maker.op not in BROADCASTING and maker.op != "Where"
+
+
 def name_sharing(graph: Graph) -> dict[Atom, Atom]:
     """The values that take their size names from another; every other value gets its own.
 
@@ -149,7 +155,7 @@ def name_sharing(graph: Graph) -> dict[Atom, Atom]:
     for binding in graph.bindings:
         if binding.op in IN_PLACE_ON_CPU and binding.operands and binding.results:
             operand, result = binding.operands[0], binding.results[0]
-            if operand and result and operand in graph.maker:
+            if operand and result and _worth_overwriting(graph.maker.get(operand)):
                 join(result, operand)
     if sums := list(residual_sums(graph)):
         seen = as_in_source(graph.bindings)
