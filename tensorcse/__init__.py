@@ -2,9 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from tensorcse.errors import CheckError, InputError, TensorcseError
+from tensorcse.errors import BudgetError, CheckError, InputError, TensorcseError
 
-__all__ = ["CheckError", "InputError", "Report", "TensorcseError", "__version__", "optimize"]
+__all__ = [
+    "BudgetError",
+    "CheckError",
+    "InputError",
+    "Report",
+    "TensorcseError",
+    "__version__",
+    "optimize",
+]
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:

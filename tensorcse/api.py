@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from tensorcse.errors import InputError
+from tensorcse.plan.budget import Budget
 from tensorcse.report import Report
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ def optimize(
     check: bool = False,
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
+    memory_budget: str | int | None = None,
+    plan: PathLike | None = None,
+    save_plan: PathLike | None = None,
 ) -> tuple[ModelProto, Report]: ...
 @overload
 def optimize(
@@ -38,6 +42,9 @@ def optimize(
     check: bool = False,
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
+    memory_budget: str | int | None = None,
+    plan: PathLike | None = None,
+    save_plan: PathLike | None = None,
 ) -> tuple[Path, Report]: ...
 @overload
 def optimize(model: ExportedProgram) -> tuple[ExportedProgram, Report]: ...
@@ -51,6 +58,9 @@ def optimize(
     check: bool = False,
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
+    memory_budget: str | int | None = None,
+    plan: PathLike | None = None,
+    save_plan: PathLike | None = None,
 ) -> tuple[Any, Report]:
     """Return a new model without the repeated work, and a report. `model` is left alone.
 
@@ -62,11 +72,16 @@ def optimize(
         check: Compare the ONNX result with the original in ONNX Runtime, on invented inputs.
         inputs: Real inputs for the check, by name or as an .npz file. Implies `check`.
         input_shapes: The shapes to expect, by input name. Dynamic sizes stay dynamic.
+        memory_budget: The working memory to stay within: "512MiB", "25%", "min", or bytes.
+        plan: Replay the ONNX memory plan in this file.
+        save_plan: Store the ONNX memory plan in this file.
 
     Raises:
         InputError: The model or an argument cannot be used.
         CheckError: The result did not match the original. Nothing was written.
+        BudgetError: No plan meets the budget. Nothing was written.
     """
+    budget = None if memory_budget is None else Budget.parse(memory_budget)
     is_graph_module = _is_instance(model, "torch.fx", "GraphModule")
     if example_inputs is not None and not is_graph_module:
         raise InputError("example_inputs is for a GraphModule; ONNX takes output= and inputs=")
@@ -75,16 +90,18 @@ def optimize(
         from tensorcse.onnx_api import Options, optimize_onnx
 
         source = Path(model) if isinstance(model, str | os.PathLike) else model
-        target = None if output is None else Path(output)
-        return optimize_onnx(source, target, Options(check, inputs, input_shapes or {}))
+        options = Options(check, inputs, input_shapes or {}, budget, _path(plan), _path(save_plan))
+        return optimize_onnx(source, _path(output), options)
 
     if not (is_graph_module or _is_instance(model, "torch.export", "ExportedProgram")):
         raise InputError(
             f"cannot optimize a {type(model).__name__}: pass an ONNX path or ModelProto, "
             "an ExportedProgram (from torch.export.export) or a GraphModule"
         )
-    if check or any(option is not None for option in (output, inputs, input_shapes)):
-        raise InputError("output, check, inputs and input_shapes are for ONNX models only")
+    if check or any(
+        option is not None for option in (output, inputs, input_shapes, plan, save_plan)
+    ):
+        raise InputError("output, check, inputs, input_shapes and plans are for ONNX models only")
 
     from tensorcse import torch_api
 
@@ -93,6 +110,10 @@ def optimize(
     if example_inputs is None:
         raise InputError("a GraphModule needs example inputs: optimize(module, (x, y))")
     return torch_api.optimize_graph_module(model, example_inputs)
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

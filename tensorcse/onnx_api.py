@@ -15,14 +15,15 @@ from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.program import Module
 from tensorcse.onnx_files import reading, writing
 from tensorcse.onnx_files.model import OnnxModel
-from tensorcse.onnx_files.staging import require_target
-from tensorcse.pipeline import optimize_module
+from tensorcse.onnx_files.staging import require_target, staging
+from tensorcse.onnx_memory import MemoryJob
+from tensorcse.pipeline import count_operators, optimize_module
+from tensorcse.plan.budget import Budget
 from tensorcse.report import Report
 from tensorcse.report.text import show_bytes
 
 if TYPE_CHECKING:
     from tensorcse.api import Inputs, InputShapes
-    from tensorcse.check.checker import Checker
 
 OnStep = Callable[[str], object]
 """Told what is being done now, in a few words."""
@@ -35,6 +36,9 @@ class Options:
     check: bool = False
     inputs: Inputs | None = None
     input_shapes: InputShapes = field(default_factory=dict)
+    budget: Budget | None = None
+    plan: Path | None = None
+    save_plan: Path | None = None
 
 
 def optimize_onnx(
@@ -49,21 +53,33 @@ def optimize_onnx(
     original = reading.read(source) if isinstance(source, Path) else reading.from_proto(source)
     if output is not None:
         require_target(output, original.data_files)
-    checker = _prepare_check(original, path, options, on_step)
+    if options.save_plan is not None:
+        require_target(options.save_plan, [*original.data_files, *filter(None, [path])])
     module = import_named(original, path)
+    memory = MemoryJob(module, original, path, output, options, on_step)
 
     on_step("optimizing")
-    report = optimize_module(module)
-    with _naming(path):
-        result = export_onnx(module)
+    if memory.keeps_existing_plan():
+        counts = count_operators(module)
+        report, result = Report(counts, counts), original
+    else:
+        report = optimize_module(module, memory.plan)
+        with _naming(path):
+            result = export_onnx(module)
+    report.notes += memory.notes
     if path is not None:
         report.bytes_before = sum(file.stat().st_size for file in (path, *original.data_files))
 
-    if output is None:
-        report.checked = checker.run(result, None) if checker else []
-        return writing.to_proto(result), report
-    with writing.staged(result, output, lambda n: on_step(f"writing {show_bytes(n)}")) as written:
-        report.checked = checker.run(result, written.path) if checker else []
+    with staging(options.save_plan, ()) if options.save_plan else nullcontext() as plan_file:
+        if plan_file is not None:
+            plan_file.write_model([memory.chosen.to_json().encode()])
+        if output is None:
+            memory.check(result, None, report)
+            return writing.to_proto(result), report
+        with writing.staged(
+            result, output, lambda n: on_step(f"writing {show_bytes(n)}")
+        ) as written:
+            memory.check(result, written.path, report)
     report.bytes_after, report.data_file = written.nbytes, written.data_name
     return output, report
 
@@ -76,18 +92,3 @@ def import_named(model: OnnxModel, path: Path | None) -> Module:
 
 def _naming(path: Path | None) -> AbstractContextManager[object]:
     return nullcontext() if path is None else reading.naming(f"{path}:")
-
-
-def _prepare_check(
-    original: OnnxModel, path: Path | None, options: Options, on_step: OnStep
-) -> Checker | None:
-    """Refuses bad options before any long work. Imports only what they call for."""
-    if options.input_shapes:
-        from tensorcse.check.signature import require_shapes, signature_of
-
-        require_shapes(signature_of(original.proto), options.input_shapes)
-    if not options.check and options.inputs is None:
-        return None
-    from tensorcse.check.checker import Checker
-
-    return Checker(original, path, options.inputs, options.input_shapes, on_step)

@@ -24,7 +24,7 @@ from tensorcse.report import CheckedRun
 from tensorcse.report.text import printable, show_shapes
 from tensorcse.runtimes.onnxruntime import RejectedError, Session, Values
 
-_ADVICE = "pass real inputs with --inputs FILE.npz"
+ADVICE = "pass real inputs with --inputs FILE.npz"
 
 
 class Checker:
@@ -41,7 +41,10 @@ class Checker:
         inputs: str | os.PathLike[str] | Mapping[str, Any] | None,
         input_shapes: Mapping[str, Sequence[int]],
         on_step: Callable[[str], object] = lambda _: None,
+        *,
+        large: bool = True,
     ) -> None:
+        self._large = large
         self._original, self._path, self._on_step = original, path, on_step
         self._subject = f"{path or 'the model'}:"
         signature = signature_of(original.proto)
@@ -55,7 +58,7 @@ class Checker:
         if random:
             pair = [(copy, None) for copy in seeding.seeded(self._original, optimized)]
         with ExitStack() as files:
-            before, after = (files.enter_context(_runnable(*version)) for version in pair)
+            before, after = (files.enter_context(runnable(*version)) for version in pair)
             with naming(f"{self._subject} cannot be checked:"):
                 try:
                     samples = self._samples(before)
@@ -65,7 +68,7 @@ class Checker:
                 except RejectedError as error:
                     raise InputError(f"ONNX Runtime rejects the original: {error}") from error
                 if not any(run.values_compared for run in runs):
-                    raise InputError(f"its outputs were all empty or NaN; {_ADVICE}")
+                    raise InputError(f"its outputs were all empty or NaN; {ADVICE}")
             self._on_step("checking in a default session")
             feeds = samples[0].feeds
             if (fault := _default_fault(after, feeds)) and not _default_fault(before, feeds):
@@ -92,13 +95,13 @@ class Checker:
         if self._shapes and not search.at(self._shapes):
             raise InputError(
                 f"the original rejects invented inputs at {show_shapes(self._shapes)}; "
-                f"{_ADVICE} ({rejections[0]})"
+                f"{ADVICE} ({rejections[0]})"
             )
         if not given:
-            search.spread()
+            search.spread(large=self._large)
         if not search.samples:
             raise InputError(
-                f"the original rejects every invented input; {_ADVICE} ({rejections[0]})"
+                f"the original rejects every invented input; {ADVICE} ({rejections[0]})"
             )
         return given + search.samples
 
@@ -125,7 +128,7 @@ class Checker:
 
 
 @contextmanager
-def _runnable(model: OnnxModel, path: Path | None) -> Iterator[Path]:
+def runnable(model: OnnxModel, path: Path | None) -> Iterator[Path]:
     """The model's own file where ONNX Runtime can load that, or else a temporary one."""
     # It reads no text format, and needs a path in UTF-8.
     if path is not None and text_format_of(path) is None and str(path).isprintable():

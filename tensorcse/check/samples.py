@@ -55,17 +55,17 @@ class SampleSearch:
         """Add a sample with these shapes, and any that fit for the other inputs."""
         return self._first(ShapeSpace(self._inputs, self._uses, given)) is not None
 
-    def spread(self) -> None:
+    def spread(self, *, large: bool = True) -> None:
         """Add a small sample, an odd one, one of single elements and a large one."""
         space = ShapeSpace(self._inputs, self._uses, {})
         if found := self._first(space):
             least, relation = found
             lengths = (2 * least + 5, 3 * least, 2 * least, least)
             odd = [(batch, length) for batch in (3, 2, 8, 1) for length in lengths]
-            large = [
+            big = [
                 (batch, length) for batch, length in space.large() if batch > 1 or length > least
             ]
-            for tier in (odd, [(1, 1)], large):
+            for tier in (odd, [(1, 1)], big if large else []):
                 self._add_one(space.shapes(batch, length, relation) for batch, length in tier)
         if self._accepted and len(self.samples) < _MIN_SAMPLES:  # static: vary the values
             self._add(self._accepted[0])

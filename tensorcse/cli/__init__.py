@@ -12,10 +12,10 @@ from typing import NoReturn
 import click
 
 from tensorcse.cli.commands import tensorcse
-from tensorcse.errors import CheckError, TensorcseError
+from tensorcse.errors import BudgetError, CheckError, TensorcseError
 from tensorcse.report.text import printable
 
-CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 128 + signal.SIGINT
+CHECK_FAILED, BAD_INPUT, OVER_BUDGET, INTERRUPTED = 1, 2, 3, 128 + signal.SIGINT
 
 
 def main() -> NoReturn:
@@ -37,6 +37,8 @@ def run(arguments: Sequence[str]) -> int:
         return tensorcse.main(arguments or ["--help"], "tensorcse", standalone_mode=False) or 0
     except click.ClickException as error:
         return _fail(error.format_message(), BAD_INPUT)
+    except BudgetError as error:
+        return _fail(str(error), OVER_BUDGET)
     except TensorcseError as error:
         return _fail(str(error), CHECK_FAILED if isinstance(error, CheckError) else BAD_INPUT)
     except click.Abort:

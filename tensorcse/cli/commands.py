@@ -33,7 +33,7 @@ def _parse_shapes(
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def tensorcse() -> None:
-    """Remove repeated work from ONNX models."""
+    """Remove repeated work from ONNX models, and fit them into a memory budget."""
 
 
 @tensorcse.command()
@@ -53,6 +53,14 @@ def tensorcse() -> None:
     callback=_parse_shapes,
     help="A shape to expect; dynamic sizes stay dynamic. Repeat it for each input.",
 )
+@click.option(
+    "--memory-budget",
+    "budget",
+    metavar="512MiB|25%|min",
+    help="The working memory to stay within, at the sizes of --inputs or --input-shape.",
+)
+@click.option("--save-plan", metavar="FILE.json", type=_FILE, help="Store the memory plan.")
+@click.option("--plan", metavar="FILE.json", type=_FILE, help="Replay a stored plan.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def optimize(
     source: Path,
@@ -60,19 +68,26 @@ def optimize(
     check: bool,
     inputs: Path | None,
     shapes: dict[str, tuple[int, ...]],
+    budget: str | None,
+    save_plan: Path | None,
+    plan: Path | None,
     as_json: bool,
 ) -> None:
     """Optimize the model IN and write it to OUT.
 
-    Exits with 1 if the check fails and with 2 on bad input. Nothing is written in either case.
+    Exits with 1 if the check fails, 2 on bad input, and 3 if the budget cannot be met. Nothing is
+    written in those cases.
     """
     import json
 
     from tensorcse.cli.progress import progress
     from tensorcse.onnx_api import Options, optimize_onnx
+    from tensorcse.plan.budget import Budget
 
+    limit = None if budget is None else Budget.parse(budget)
+    options = Options(check, inputs, shapes, limit, plan, save_plan)
     with progress() as on_step:
-        _, report = optimize_onnx(source, output, Options(check, inputs, shapes), on_step)
+        _, report = optimize_onnx(source, output, options, on_step)
     click.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
 
 

@@ -20,15 +20,26 @@ MAX_FILE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Plan:
-    """`model` is the fingerprint of the program before any rewriting."""
+    """Moves, and the shapes that they were chosen for.
+
+    Attributes:
+        model: The fingerprint of the program before any rewriting.
+        for_budget: If not, there are no moves, and the shapes alone decide the result.
+    """
 
     model: str
     input_shapes: dict[str, tuple[int, ...]]
     moves: tuple[Move, ...]
+    for_budget: bool = False
 
     def to_json(self) -> str:
         moves = [{"move": type(move).__name__.lower(), **asdict(move)} for move in self.moves]
-        head = {"format": FORMAT, "version": VERSION, "model": self.model}
+        head = {
+            "format": FORMAT,
+            "version": VERSION,
+            "model": self.model,
+            "for_budget": self.for_budget,
+        }
         return (
             json.dumps({**head, "input_shapes": self.input_shapes, "moves": moves}, indent=1) + "\n"
         )
@@ -69,7 +80,9 @@ def load(path: Path) -> Plan:
         raise InputError(f"{path}: plan version {data.get('version')!r} needs another tensorcse")
     try:
         shapes = {name: _all(int, shape) for name, shape in data["input_shapes"].items()}
-        return Plan(str(data["model"]), shapes, tuple(map(_move, data["moves"])))
+        return Plan(
+            str(data["model"]), shapes, tuple(map(_move, data["moves"])), data["for_budget"] is True
+        )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: the plan is damaged ({error!r})") from error
 

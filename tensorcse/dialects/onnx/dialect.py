@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tensorcse.dialects.onnx import (
+    axes,
     batch_axes,
     evaluation,
     forms,
@@ -15,6 +16,7 @@ from tensorcse.dialects.onnx import (
     splits,
 )
 from tensorcse.dialects.onnx.node import NO_ANSWER, Node, elements
+from tensorcse.ir.axes import Follows
 from tensorcse.ir.constants import Array, Const
 from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Permit
 from tensorcse.ir.facts import Facts
@@ -138,9 +140,9 @@ class OnnxDialect(Dialect):
     def canonical_operands(self, binding: Binding) -> tuple[Hashable, ...]:
         if binding.op in operators.REDUCTIONS and (rank := _rank(binding)):
             match binding.operands:
-                case (source, Const() as axes) if axes.type.contents is not None:
+                case (source, Const() as listed) if listed.type.contents is not None:
                     return source, frozenset(
-                        _nonnegative(a, rank) for a in axes.array().ravel().tolist()
+                        _nonnegative(a, rank) for a in listed.array().ravel().tolist()
                     )
         return binding.operands
 
@@ -169,6 +171,18 @@ class OnnxDialect(Dialect):
             return rewrites.rewrite(self.node(binding, out.facts), out)
         except NO_ANSWER:
             return None
+
+    def follows(self, binding: Binding, axis: int) -> Follows | None:
+        rule = axes.RULES.get(binding.op)
+        if rule is None or self.opset < axes.OLDEST_OPSET or binding.results[0] is None:
+            return None
+        try:
+            return rule(self.node(binding, Facts()), axis)
+        except NO_ANSWER:
+            return None
+
+    def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
+        return axes.flops(binding, shape)
 
     def restructure(self, function: Function) -> list[str]:
         if not self.knows("Split"):

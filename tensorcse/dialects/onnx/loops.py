@@ -1,0 +1,205 @@
+"""A region as a Loop over pieces, and fences that hold a recomputation in its place.
+
+A loop, unlike unrolled copies, has the runtime pack each weight once, and takes any length.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from fractions import Fraction
+
+import onnx
+from onnx import helper
+
+from tensorcse.dialects.onnx import axes
+from tensorcse.dialects.onnx.code import Code, Number, scalar
+from tensorcse.dialects.onnx.forms import END
+from tensorcse.dialects.onnx.node import known
+from tensorcse.dialects.onnx.protos import DTYPE_CODES
+from tensorcse.ir import sizes
+from tensorcse.ir.axes import Cut, Region
+from tensorcse.ir.program import Atom, Binding, Body, Function, Var
+from tensorcse.ir.sizes import Size
+from tensorcse.ir.types import Type
+from tensorcse.passes.lifting import close
+
+LOOP_MARK = "tensorcse: computes a region piece by piece, to meet a memory budget"
+FENCE_MARK = "tensorcse: delays a recomputation, to save memory"
+_LOOPS_CARRY_SEQUENCES = 13  # the opset
+_WHOLE = 1 << 40  # a piece longer than any tensor
+
+
+class RegionLoop:
+    """`value` and `proven` give the written value and the always-true type of a planned one."""
+
+    def __init__(
+        self,
+        region: Region,
+        outer: Code,
+        value: Callable[[Atom], Atom],
+        proven: Callable[[Atom], Type],
+        opset: int,
+    ) -> None:
+        self._opset = opset
+        self._region, self._outer, self._value, self._proven = region, outer, value, proven
+        self._body = Code({})
+        self._pieces: dict[Atom, Atom] = {}
+        self._lengths: dict[tuple[Size, Fraction, Size], Size] = {}
+
+    def write(
+        self,
+        result: Var,
+        guard: Atom | None,
+        extent: Callable[[Atom, int], int],
+        inside: list[Binding],
+    ) -> None:
+        """Where `guard` is false the axis facts may not hold, and there is one piece only.
+
+        `extent` gives sizes at the sample. The bindings `inside` are repeated within the loop.
+        """
+        region, outer, body = self._region, self._outer, self._body
+        piece: Number = region.piece
+        if guard is not None:
+            piece = outer.emit("Where", guard, piece, _WHOLE)
+        length = self._length(extent)
+        trips = outer.at_least(
+            outer.emit("Div", outer.add(length, outer.subtract(piece, 1)), piece), 1
+        )
+        index, going, earlier = Var(name="piece"), Var(name="going"), Var(name="pieces")
+        start = body.emit("Mul", index, piece)
+        rest = body.subtract(body.subtract(length, start), piece)
+        self._lead = body.at_least(body.subtract(start, region.halo), 0) if region.halo else start
+        self._trail = body.at_least(body.subtract(rest, region.halo), 0)
+        if region.halo and region.alignment > 1:
+            steps = body.emit("Div", self._trail, region.alignment)
+            self._trail = body.multiply(steps, region.alignment)
+        for binding in inside:
+            (old,) = binding.defines()
+            self._pieces[old] = new = Var(self._proven(old), old.name)
+            operands = tuple(atom and self._value(atom) for atom in binding.operands)
+            body.bindings.append(replace(binding, operands=operands, results=[new]))
+        for member in region.members:
+            self._write_member(member)
+        computed = self._pieces[region.output]
+        if region.halo:
+            first = body.subtract(start, self._lead)
+            last = body.emit("Where", body.emit("Less", 0, rest), body.add(first, piece), END)
+            computed = body.emit("Slice", computed, first, last, region.axis)
+        dtype = DTYPE_CODES[known(result.type.dtype)]
+        in_sequence = self._opset >= _LOOPS_CARRY_SEQUENCES
+        if in_sequence:
+            empty, gathered = outer.emit("SequenceEmpty", dtype=dtype), Var(name="pieces")
+            extended = body.emit("SequenceInsert", earlier, computed)
+        else:
+            empty, gathered = outer.emit("Cast", outer.vector(), to=dtype), result
+            extended = self._appended(index, earlier, computed)
+        function = Function(
+            [index, going, earlier], body.bindings, [body.emit("Identity", going), extended]
+        )
+        close(nested := Body("body", function, None, _signature(dtype, in_sequence)))
+        operands = outer.emit("Reshape", trips, outer.vector()), scalar(True), empty
+        mark = onnx.NodeProto(doc_string=LOOP_MARK)
+        outer.bindings.append(Binding("Loop", operands, [gathered], {}, [nested], mark))
+        if in_sequence:
+            outer.bindings.append(
+                Binding("ConcatFromSequence", (gathered,), [result], {"axis": region.axis})
+            )
+
+    def _appended(self, index: Var, earlier: Var, computed: Atom) -> Var:
+        """The first piece, or all pieces so far as one tensor."""
+        joined = Var(Type(computed.type.dtype))
+        concat = Binding("Concat", (earlier, computed), [joined], {"axis": self._region.axis})
+        alone = Var(joined.type)
+        branches = [
+            Body("then_branch", Function([], [Binding("Identity", (computed,), [alone])], [alone])),
+            Body("else_branch", Function([], [concat], [joined])),
+        ]
+        for branch in branches:
+            close(branch)
+        is_first, result = self._body.emit("Equal", index, scalar(0)), Var(name="pieces")
+        self._body.bindings.append(Binding("If", (is_first,), [result], {}, branches))
+        return result
+
+    def _length(self, extent: Callable[[Atom, int], int]) -> Number:
+        """The output's rows, or with a halo a little fewer; the last piece takes what is left."""
+        region = self._region
+        anchor, cut = next((atom, cut) for atom, cut in region.inputs() if cut is not None)
+        rows = self._outer.scale(self._outer.extent(self._value(anchor), cut.axis), 1 / cut.scale)
+        if not region.halo:
+            return rows
+        lost = math.ceil(extent(anchor, cut.axis) / cut.scale - region.length)
+        return self._outer.subtract(rows, lost + region.alignment + 1)
+
+    def _write_member(self, member: Binding) -> None:
+        region, body = self._region, self._body
+        cut = region.cuts[member.defines()[0]]
+        pairs = zip(member.operands, region.operand_cuts[member], strict=True)
+        operands = [atom and self._operand(atom, operand_cut) for atom, operand_cut in pairs]
+        if (place := axes.size_argument(member, cut.axis)) is not None:
+            index, entry = place
+            (count,) = known(known(member.operands[index]).type.static_shape)
+            trimmed = body.scale(body.add(self._lead, self._trail), cut.scale)
+            trimmed = body.multiply(trimmed, self._outer.size(cut.outer))
+            at_entry = body.multiply(trimmed, body.vector(*(int(i == entry) for i in range(count))))
+            operands[index] = body.emit("Sub", known(operands[index]), at_entry)
+        results = [var and Var(self._piece_type(var, cut), var.name) for var in member.results]
+        self._pieces.update((a, b) for a, b in zip(member.results, results, strict=True) if a and b)
+        body.bindings.append(replace(member, operands=tuple(operands), results=results))
+
+    def _operand(self, atom: Atom, cut: Cut | None) -> Atom:
+        whole = self._pieces.get(atom) or self._value(atom)
+        if cut is None or atom in self._region.cuts:
+            return whole
+        body = self._body
+        stop = body.subtract(
+            self._outer.extent(whole, cut.axis), body.scale(self._trail, cut.scale)
+        )
+        first = body.scale(self._lead, cut.scale)
+        return body.emit("Slice", whole, first, stop, cut.axis, type=self._piece_type(atom, cut))
+
+    def _piece_type(self, atom: Atom, cut: Cut) -> Type:
+        """Equal sizes that are trimmed alike stay equal, whether or not the guard holds."""
+        type = self._proven(atom)
+        if type.shape is None:
+            return Type(type.dtype)
+        length = self._lengths.setdefault(
+            (type.shape[cut.axis], cut.scale, cut.outer), sizes.symbol()
+        )
+        return Type(type.dtype, (*type.shape[: cut.axis], length, *type.shape[cut.axis + 1 :]))
+
+
+def _signature(dtype: int, in_sequence: bool) -> tuple[int, onnx.GraphProto]:
+    going = helper.make_tensor_value_info("going", onnx.TensorProto.BOOL, [])
+    describe = (
+        helper.make_tensor_sequence_value_info if in_sequence else helper.make_tensor_value_info
+    )
+    pieces = describe("pieces", dtype, None)
+    index = helper.make_tensor_value_info("piece", onnx.TensorProto.INT64, [])
+    return onnx.AttributeProto.GRAPH, helper.make_graph(
+        [], "region", [index, going, pieces], [going, pieces]
+    )
+
+
+def fenced(value: Atom, late: Atom, code: Code, opset: int) -> Atom:
+    """The same value, which the runtime cannot have before `late` nor take for the original."""
+    if opset >= 15 and late.type.static_shape is None:
+        nothing = code.emit("Shape", late, start=0, end=0)
+    else:  # a static shape would be folded, so the dependence has to be on the data
+        flat = code.emit("Reshape", late, -1)
+        none = (
+            code.emit("Slice", flat, 0, 0)
+            if opset >= 10
+            else code.emit("Slice", flat, starts=(0,), ends=(0,))
+        )
+        nothing = code.emit("Cast", none, to=onnx.TensorProto.INT64)
+    type = Type(value.type.dtype, value.type.shape)
+    rank = len(known(type.shape))
+    if type.dtype == "int64" and rank == 1:
+        result = code.emit("Concat", value, nothing, axis=0, type=type)
+    else:
+        target = code.emit("Concat", code.vector(*[0] * rank), nothing, axis=0)
+        result = code.emit("Reshape", value, target, type=type)
+    code.bindings[-1].origin = onnx.NodeProto(doc_string=FENCE_MARK)
+    return result

@@ -1,0 +1,179 @@
+"""What a user's options ask of the planner and of the check, for one ONNX model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorcse import onnx_planning
+from tensorcse.check.signature import Feeds, load_feeds, require_shapes, signature_of
+from tensorcse.dialects.onnx.assumptions import input_sizes
+from tensorcse.dialects.onnx.loops import FENCE_MARK, LOOP_MARK
+from tensorcse.errors import BudgetError, InputError
+from tensorcse.ir.program import Function, Module
+from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.plan import no_harm, stored
+from tensorcse.plan.planner import Outcome
+from tensorcse.plan.state import State
+from tensorcse.report import MemoryReport, Report
+from tensorcse.report.text import show_bytes
+from tensorcse.runtimes.measuring import can_measure
+from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
+
+if TYPE_CHECKING:
+    from tensorcse.onnx_api import OnStep, Options
+
+
+class MemoryJob:
+    """Refuses bad options when it is made, before any long work. Imports only what they need."""
+
+    def __init__(
+        self,
+        module: Module,
+        model: OnnxModel,
+        path: Path | None,
+        output: Path | None,
+        options: Options,
+        on_step: OnStep,
+    ) -> None:
+        self._module, self._model, self._path = module, model, path
+        self._options, self._on_step = options, on_step
+        self._scratch = None if output is None else output.parent
+        self._original_fits = True
+        self.notes: list[str] = []
+        if options.budget is not None and options.plan is not None:
+            raise InputError("a saved plan has its own memory need; leave the budget out")
+        if (
+            output is not None
+            and options.save_plan is not None
+            and output.resolve() == options.save_plan.resolve()
+        ):
+            raise InputError(f"{output}: the model and the plan cannot share one file")
+        signature = signature_of(model.proto)
+        self._given = None if options.inputs is None else load_feeds(signature, options.inputs)
+        self._asked = require_shapes(signature, options.input_shapes)
+        self._checks = options.check or self._given is not None
+        if self._checks:
+            import tensorcse.runtimes.onnxruntime  # noqa: F401 - names the extra if it is missing
+        wanted = options.plan is not None or options.save_plan is not None
+        self.chosen = stored.Plan(stored.fingerprint(module.main) if wanted else "", {}, ())
+        self._replayed = None if options.plan is None else self._load(options.plan)
+        self._feeds = self._sample_feeds()
+
+    def _load(self, path: Path) -> stored.Plan:
+        plan = stored.load(path)
+        if plan.model != self.chosen.model:
+            raise InputError(f"{path}: the plan was made for another model")
+        return plan
+
+    def _sample_feeds(self) -> Feeds | None:
+        """The inputs to plan for. Only a budget cannot do without."""
+        shapes = self._asked if self._replayed is None else self._replayed.input_shapes
+        if self._given is not None and not shapes:
+            return self._given
+        if not shapes and self._options.budget is None:
+            return None
+        from tensorcse.check.samples import sample_feeds
+
+        given = {name: np.shape(value) for name, value in (self._given or {}).items()}
+        if given and all(given.get(name) == shape for name, shape in shapes.items()):
+            return self._given
+        try:
+            return sample_feeds(self._model.proto, shapes)
+        except InputError:
+            if self._options.budget is not None:
+                raise
+            return None
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        defaults = self._module.origin.defaults.items()
+        shapes = {param.name: const.type.static_shape or () for param, const in defaults}
+        arrays = {n: v.shape for n, v in (self._feeds or {}).items() if isinstance(v, np.ndarray)}
+        shapes |= arrays
+        needed = {param.name for param, _ in input_sizes(self._module).values()}
+        return {name: shape for name, shape in shapes.items() if name in needed or name in arrays}
+
+    def keeps_existing_plan(self) -> bool:
+        """Simplifying would undo fences, and loops hide the sizes that a new plan would need."""
+        marks = {node.doc_string for node in self._model.proto.graph.node} & {FENCE_MARK, LOOP_MARK}
+        budget = self._options.budget
+        if not marks or (LOOP_MARK not in marks and (budget is not None or self._replayed)):
+            self.notes += ["The model's earlier memory plan was replaced."] * bool(marks)
+            return False
+        if budget is not None:
+            from tensorcse.onnx_budget import Scale
+
+            scale = Scale(self._feeds or {}, None)
+            need = scale.original(self._model, self._path, 0) if can_measure() else None
+            if need is None or need > budget.in_bytes(need):
+                has = "" if need is None else f", which needs {show_bytes(need)}"
+                raise BudgetError(
+                    f"the model already carries a memory plan{has}; start from its original"
+                )
+        self.notes.append("The model already carries a memory plan, and was left as it is.")
+        return True
+
+    def plan(self, original: Function) -> MemoryReport | None:
+        module, shapes = self._module, self._shapes()
+        if self._options.budget is None and not (self._replayed and self._replayed.for_budget):
+            sized = shapes if self._feeds is not None else None
+            state = onnx_planning.keep_apart(module, original, sized)
+            self.chosen = replace(self.chosen, input_shapes=sized or {})
+            if state is not None and (count := len(state.planned().recomputed)):
+                self.notes.append(
+                    f"{count} repeats were kept apart, since sharing would cost memory."
+                )
+            return None
+        runtime, sample = OnnxRuntime(module), onnx_planning.sample_of(module, shapes)
+        predicted = runtime.unplanned_memory(no_harm.as_run(original, runtime), sample)
+        problem = onnx_planning.OnnxProblem(module, shapes, self._feeds if can_measure() else None)
+        if self._replayed is not None:
+            state = self._replayed.replay(problem)
+            need = problem.runtime.working_memory(state.planned(), problem.sample)
+            report = Outcome(state, need, need).report(None, predicted)
+        else:
+            state, report = self._meet_budget(problem, predicted)
+        self.chosen = replace(self.chosen, input_shapes=shapes, moves=state.moves, for_budget=True)
+        module.main = problem.runtime.realize(state.planned())
+        return report
+
+    def _meet_budget(
+        self, problem: onnx_planning.OnnxProblem, predicted: int
+    ) -> tuple[State, MemoryReport]:
+        from tensorcse.onnx_budget import Scale, meet_budget
+
+        assert self._options.budget is not None
+        scale = Scale(self._feeds or {}, self._scratch) if can_measure() else None
+        measured = None
+        if scale is None:
+            self.notes.append("Nothing was measured: that needs Linux and the 'onnxruntime' extra.")
+        else:
+            self._on_step("measuring the original")
+            measured = scale.original(self._model, self._path, predicted)
+            self._checks, self._original_fits = True, measured is not None
+        need = predicted if measured is None else measured
+        outcome, report = meet_budget(problem, self._options.budget, need, scale, self._on_step)
+        report.original_measured = measured is not None
+        return outcome.state, report
+
+    def check(self, result: OnnxModel, staged: Path | None, report: Report) -> None:
+        if not self._checks:
+            return
+        from tensorcse.check.checker import Checker
+
+        if self._original_fits:
+            checker = Checker(self._model, self._path, self._given, self._asked, self._on_step)
+            report.checked = checker.run(result, staged)
+            return
+        report.notes.append(
+            "The original does not fit in this machine, so its need is predicted, "
+            "and a percentage refers to that."
+        )
+        if not input_sizes(self._module):
+            report.notes.append("Its sizes are fixed, so outputs could not be compared.")
+            return
+        checker = Checker(self._model, self._path, None, {}, self._on_step, large=False)
+        report.checked = checker.run(result, staged)

@@ -1,0 +1,128 @@
+"""Planning an ONNX model's memory: the sizes to plan for, and the model that a plan gives."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tensorcse.dialects.onnx.assumptions import Assumptions, input_sizes
+from tensorcse.dialects.onnx.code import Code
+from tensorcse.exporters.onnx import export_onnx
+from tensorcse.ir import sizes
+from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Var
+from tensorcse.ir.sizes import Factor
+from tensorcse.ir.types import UNKNOWN
+from tensorcse.onnx_files import writing
+from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.passes.dead_code import remove_dead_code
+from tensorcse.passes.lifting import nest
+from tensorcse.plan import no_harm
+from tensorcse.plan.problem import Problem
+from tensorcse.plan.sample import Sample
+from tensorcse.plan.state import State
+from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_NOMINAL_SIZES = ((1, 1024), (64, 1024))  # for the first axis of an input, and for the others
+_LARGE_BYTES = 1 << 20
+_MAX_REBUILT_COMPLEXITY = 24
+
+
+def sample_of(module: Module, shapes: Shapes) -> Sample:
+    return Sample({f: shapes[param.name][axis] for f, (param, axis) in input_sizes(module).items()})
+
+
+def keep_apart(module: Module, original: Function, shapes: Shapes | None) -> State | None:
+    """Undo the sharing that would do harm at these shapes, or without them at large ones."""
+    runtime, axes = OnnxRuntime(module), input_sizes(module)
+    exact = shapes is not None or not axes
+    samples = [
+        Sample({f: pair[min(a, 1)] for f, (_, a) in axes.items()}) for pair in _NOMINAL_SIZES
+    ]
+    for sample in [sample_of(module, shapes or {})] if exact else samples:
+        if (state := no_harm.keep_apart(original, runtime, sample, search=exact)) is not None:
+            module.main = runtime.realize(state.planned())
+            return state
+    return None
+
+
+class OnnxProblem(Problem):
+    """Takes the module over: its main function stays in the types that planning assumes."""
+
+    def __init__(self, module: Module, shapes: Shapes, feeds: Mapping[str, Any] | None) -> None:
+        """`feeds` serve to find the sizes that depend on data."""
+        _read_sizes_from_inputs(module, sample_of(module, shapes))
+        assumptions = Assumptions(module, shapes)
+        if feeds is not None:
+            assumptions.values.update(_sizes_from_data(module, assumptions.values, feeds))
+        super().__init__(module.main, OnnxRuntime(module, assumptions), Sample(assumptions.values))
+
+    def export(self, state: State) -> OnnxModel:
+        return export_onnx(replace(self.runtime.module, main=self.runtime.realize(state.planned())))
+
+
+def _read_sizes_from_inputs(module: Module, sample: Sample) -> None:
+    """A large value whose shape is read has to exist whole, so compute that shape instead."""
+    main, code = module.main, Code(input_sizes(module))
+    for binding in main.bindings:
+        source = binding.operands[0] if binding.op == "Shape" else None
+        contents = binding.defines()[0].type.contents or () if source else ()
+        simple = sum(size.complexity for size in contents if not isinstance(size, int))
+        large = (
+            source is not None
+            and source not in main.params
+            and sample.nbytes(source) >= _LARGE_BYTES
+        )
+        if (
+            large
+            and contents
+            and simple <= _MAX_REBUILT_COMPLEXITY
+            and all(map(code.can_compute, contents))
+        ):
+            parts = tuple(code.atom(code.size(size)) for size in contents)
+            binding = Binding("Concat", parts, binding.results, {"axis": 0}, (), binding.origin)
+        code.bindings.append(binding)
+    main.bindings = code.bindings
+
+
+def _sizes_from_data(
+    module: Module, known: Mapping[Factor, int], feeds: Mapping[str, Any]
+) -> dict[Factor, int]:
+    """Run only the part of the model that these sizes depend on."""
+    main = module.main
+    places: dict[Factor, tuple[Atom, int]] = {}
+    for var in (var for binding in main.bindings for var in binding.defines()):
+        for axis, size in enumerate(var.type.shape or ()):
+            if not isinstance(size, int) and size.factor is not None and size.factor not in places:
+                if not isinstance(
+                    sizes.substitute(size, {**known, **dict.fromkeys(places, 1)}), int
+                ):
+                    places[size.factor] = var, axis
+    if not places:
+        return {}
+    from tensorcse.runtimes.onnxruntime import RejectedError, Session
+
+    code = Code({})
+    extents = [code.extent(*place) for place in places.values()]
+    whole = Function(main.params, main.bindings + code.bindings, extents)
+    probe = replace(nest(Body("", whole, tuple(main.params))).function, params=main.params)
+    remove_dead_code(probe, module.dialect, {})
+    for var in (var for binding in probe.bindings for var in binding.defines()):
+        var.type = UNKNOWN
+    source = module.origin.model.copy()
+    del source.proto.graph.output[:]
+    names = [source.proto.graph.output.add(name=f"tensorcse.{i}").name for i in range(len(extents))]
+    origin = replace(module.origin, model=source, pinned=[])
+    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
+        writing.write(
+            export_onnx(Module(module.dialect, probe, origin)), path := Path(folder, "probe.onnx")
+        )
+        try:
+            found = Session(path, as_written=True).run(feeds)
+        except RejectedError:
+            return {}  # measuring the model reports why
+    return {factor: int(found[name][0]) for factor, name in zip(places, names, strict=True)}
