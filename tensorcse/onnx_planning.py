@@ -55,22 +55,23 @@ class OnnxProblem(Problem):
 
     def __init__(self, module: Module, shapes: Shapes, feeds: Mapping[str, Any] | None) -> None:
         """`feeds` serve to find the sizes that depend on data."""
-        _read_sizes_from_inputs(module, sample_of(module, shapes))
         assumptions = Assumptions(module, shapes)
         if feeds is not None:
             assumptions.values.update(_sizes_from_data(module, assumptions.values, feeds))
-        super().__init__(module.main, OnnxRuntime(module, assumptions), Sample(assumptions.values))
+        sample = Sample(assumptions.values)
+        _read_sizes_from_inputs(module.main, assumptions, sample)
+        super().__init__(module.main, OnnxRuntime(module, assumptions), sample)
 
     def export(self, state: State) -> OnnxModel:
         return export_onnx(replace(self.runtime.module, main=self.runtime.realize(state.planned())))
 
 
-def _read_sizes_from_inputs(module: Module, sample: Sample) -> None:
+def _read_sizes_from_inputs(main: Function, assumptions: Assumptions, sample: Sample) -> None:
     """A large value whose shape is read has to exist whole, so compute that shape instead."""
-    main, code = module.main, Code(input_sizes(module))
+    code = Code(assumptions.sources)
     for binding in main.bindings:
         source = binding.operands[0] if binding.op == "Shape" else None
-        contents = binding.defines()[0].type.contents or () if source else ()
+        contents = assumptions.proven[binding.defines()[0]].contents or () if source else ()
         simple = sum(size.complexity for size in contents if not isinstance(size, int))
         large = (
             source is not None

@@ -94,7 +94,9 @@ class _Exporter:
         self._fill(graph, main, results, names, Annotator(main, self._new_size_name))
         for const, name in self._constants.items():
             if name in self._homes:
-                self._initializer(const, name, self._homes[name])
+                # A session keeps two more copies of each of a subgraph's initializers.
+                small = const.nbytes <= _INLINE_BYTES
+                self._initializer(const, name, self._homes[name] if small else graph)
         return self._out
 
     def _fill(
@@ -125,7 +127,7 @@ class _Exporter:
                 graph.node.add(op_type="Identity", input=[actual], output=[name])
 
     def _note_reads(self, graph: GraphProto | FunctionProto, names: Iterable[str]) -> None:
-        """A constant lives in the one graph that reads it, where fusions look, or else on top."""
+        """A small constant lives in the one graph that reads it, where fusions look."""
         if isinstance(graph, GraphProto) and self._open_function is None:
             for name in names:
                 if self._homes.setdefault(name, graph) is not graph:
