@@ -11,7 +11,8 @@ import numpy as np
 from tensorcse import onnx_planning
 from tensorcse.check.signature import Feeds, load_feeds, require_shapes, signature_of
 from tensorcse.dialects.onnx.assumptions import input_sizes
-from tensorcse.dialects.onnx.loops import FENCE_MARK, LOOP_MARK
+from tensorcse.dialects.onnx.fences import FENCE_MARK
+from tensorcse.dialects.onnx.loops import LOOP_MARK
 from tensorcse.errors import BudgetError, InputError
 from tensorcse.ir.program import Function, Module
 from tensorcse.onnx_files.model import OnnxModel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -92,12 +93,26 @@ class Schedule:
     reorders = True
 
     def apply(self, state: State) -> State:
-        if any(isinstance(move, Chunk) for move in state.moves):
+        if any(not isinstance(move, Schedule) for move in state.moves):
             raise InputError(_MISFIT)
         return _Rescheduling(state, self).run()
 
 
-Move: TypeAlias = Chunk | Schedule
+@dataclass(frozen=True)
+class Reserve:
+    """Start each run with one allocation, so that an arena grows once and reuses that memory."""
+
+    nbytes: int
+    reorders = False
+
+    def apply(self, state: State) -> State:
+        new = copy.copy(state)
+        new.moves, new.reserved = (*state.moves, self), self.nbytes
+        new.extra_seconds += state.problem.cost.seconds(0, self.nbytes)
+        return new
+
+
+Move: TypeAlias = Chunk | Reserve | Schedule
 
 
 class _Rescheduling:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from tensorcse.ir.axes import CHUNKED
 from tensorcse.plan import options
+from tensorcse.plan.moves import Reserve
 from tensorcse.plan.policy import Heuristic, Policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.state import State
@@ -16,7 +18,7 @@ from tensorcse.report import MemoryReport
 from tensorcse.report.text import show_bytes, show_shape
 
 _MAX_RECOMPUTED_VALUES = 6
-_MAX_TARGETS = 8
+_RUNG, _MAX_RUNGS, _LOWEST_RUNG = 0.85, 8, 30  # each target is this share of the one before
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Planner:
     def __init__(self, problem: Problem, policy: Policy | None = None) -> None:
         self._problem, self._policy = problem, policy or Heuristic()
         self._initial = State.initial(problem)
-        self._least: Outcome | None = None
+        self._rungs: dict[int, list[Outcome]] = {}
         self.unplanned = self.outcome(self._initial, self._initial.peak)
 
     def outcome(self, state: State, target: float) -> Outcome:
@@ -61,30 +63,39 @@ class Planner:
 
     def within(self, budget: float) -> Outcome:
         """The fastest plan found that is predicted to fit, or else the leanest."""
-        best = self.unplanned
-        if best.predicted <= budget:
-            return best
-        target = best.state.peak * budget / best.predicted
-        for _ in range(_MAX_TARGETS):
-            latest = self.toward(target)
-            best = min(best, latest, key=lambda outcome: outcome.predicted)
-            if latest.predicted <= budget:
-                return latest
-            if latest.state.peak > 1.5 * target:
-                break
-            target = min(target, latest.state.peak) * min(0.9, max(0.6, budget / latest.predicted))
-        return min(best, self.least(), key=lambda outcome: outcome.predicted)
+        if self.unplanned.predicted <= budget:
+            return self.unplanned
+        for outcomes in self._ladder(budget):
+            if fitting := [outcome for outcome in outcomes if outcome.predicted <= budget]:
+                return fitting[0]
+        return self.least()
 
     def least(self) -> Outcome:
-        """Find the floor, then plan for it: going lower anywhere else would only cost time."""
-        if self._least is None:
-            lowest = self.toward(self._initial.peak / 128)
-            found = [self.toward(lowest.state.peak * slack) for slack in (1.1, 0.7)]
-            found += [lowest, self.unplanned]
-            floor = min(outcome.predicted for outcome in found)
-            near = (outcome for outcome in found if outcome.predicted <= 1.02 * floor)
-            self._least = min(near, key=lambda outcome: outcome.state.extra_seconds)
-        return self._least
+        """The fastest of the plans near the floor: going lower anywhere else only costs time."""
+        floor = self._rung(_LOWEST_RUNG)[0].state.peak
+        found = [self.unplanned, *self._rung(_LOWEST_RUNG)]
+        found += (outcome for outcomes in self._ladder(floor / _RUNG) for outcome in outcomes)
+        lowest = min(outcome.predicted for outcome in found)
+        near = (outcome for outcome in found if outcome.predicted <= 1.02 * lowest)
+        return min(near, key=lambda outcome: outcome.state.extra_seconds)
+
+    def _ladder(self, budget: float) -> Iterator[list[Outcome]]:
+        """Ever lower targets for the live bytes, since an allocator's waste is erratic."""
+        share = max(budget, 1) / max(self._initial.peak, 1)
+        first = min(max(0, math.ceil(math.log(share, _RUNG))), _LOWEST_RUNG)
+        for rung in range(first, min(first + _MAX_RUNGS, _LOWEST_RUNG) + 1):
+            yield (outcomes := self._rung(rung))
+            if outcomes[0].target < _RUNG**2 * outcomes[0].state.peak:
+                return
+
+    def _rung(self, rung: int) -> list[Outcome]:
+        """The plan for one target, and then the same with each reservation."""
+        if rung not in self._rungs:
+            plain = self.toward(self._initial.peak * _RUNG**rung) if rung else self.unplanned
+            sizes = self._problem.runtime.reservations(plain.predicted)
+            reserving = (self.outcome(Reserve(n).apply(plain.state), plain.target) for n in sizes)
+            self._rungs[rung] = [plain, *sorted(reserving, key=lambda outcome: outcome.predicted)]
+        return self._rungs[rung]
 
     def toward(self, target: float) -> Outcome:
         """The best of several openings, each finished by chunking."""

@@ -48,6 +48,7 @@ class Planned:
         usages: For every binding and every member of a region, at the whole size.
         recomputed: The bindings that repeat an earlier one, which the runtime must not merge.
         originals: For each of their results, the value that it repeats.
+        reserved: The bytes to allocate and free before anything else runs.
     """
 
     function: Function
@@ -55,6 +56,7 @@ class Planned:
     recomputed: Set[Binding] = frozenset()
     originals: Mapping[Atom, Var] = field(default_factory=dict)
     reordered: bool = False
+    reserved: int = 0
 
 
 class Runtime(ABC):
@@ -88,6 +90,10 @@ class Runtime(ABC):
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
         ordered = Function(function.params, self.order(function), function.results)
         return self.working_memory(Planned(ordered, self.usages(ordered, sample)), sample)
+
+    def reservations(self, working_memory: int) -> list[int]:
+        """First allocations that may leave its allocator with less waste than it has now."""
+        return []
 
     def may_slice(self, atom: Atom) -> bool:
         """Whether a region may read it, or return it, piece by piece."""

@@ -73,7 +73,7 @@ class State:
         self.problem, self.results, self.steps = problem, list(results), steps
         self.slots: list[Binding | None] = list(bindings)
         self.moves: tuple[Move, ...] = ()
-        self.extra_seconds = 0.0
+        self.extra_seconds, self.reserved = 0.0, 0
         self.originals: dict[Atom, Var] = {}
         self.place: dict[Atom, int] = {}
         self.users: dict[Atom, list[int]] = defaultdict(list)
@@ -208,7 +208,7 @@ class State:
         recomputed = {b for b in self.steps if any(v in self.originals for v in b.defines())}
         usages = {binding: step.usage for binding, step in self.steps.items()}
         reordered = any(move.reorders for move in self.moves)
-        return Planned(function, usages, recomputed, self.originals, reordered)
+        return Planned(function, usages, recomputed, self.originals, reordered, self.reserved)
 
 
 def _coverage(spans: Sequence[tuple[int, int, int]], first: int, count: int) -> Bytes:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorcse.errors import InputError
 from tensorcse.ir.program import Atom, Function
-from tensorcse.plan.moves import Chunk, Move, Schedule
+from tensorcse.plan.moves import Chunk, Move, Reserve, Schedule
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.state import State
 
@@ -90,6 +90,8 @@ def load(path: Path) -> Plan:
 def _move(data: dict[str, Any]) -> Move:
     if data["move"] == "schedule":
         return Schedule(_all(str, data["order"]))
+    if data["move"] == "reserve":
+        return Reserve(*_all(int, [data["nbytes"]]))
     if data["move"] != "chunk" or not data["members"]:
         raise ValueError(data["move"])
     return Chunk(_all(str, data["members"]), *_all(int, [data["axis"], data["piece"]]))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorcse.dialects.onnx import OnnxDialect, loops
+from tensorcse.dialects.onnx import OnnxDialect, axes, fences, loops
 from tensorcse.dialects.onnx.assumptions import Assumptions
 from tensorcse.dialects.onnx.code import Code
+from tensorcse.dialects.onnx.protos import DTYPE_CODES
+from tensorcse.ir import sizes
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.types import Type
@@ -15,6 +17,8 @@ from tensorcse.passes.lifting import rewire
 from tensorcse.plan.runtime import Holding, Planned
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes.onnxruntime_memory import OnnxRuntimeModel
+
+_RESERVE_DOWN_TO = 3  # inputs this many times smaller than the sample fit without a reservation
 
 
 class OnnxRuntime(OnnxRuntimeModel):
@@ -32,6 +36,14 @@ class OnnxRuntime(OnnxRuntimeModel):
     def may_slice(self, atom: Atom) -> bool:
         """A quantized kernel is fused only with a DequantizeLinear right before it."""
         return atom not in self._dequantized and atom.type.dtype is not None
+
+    def reservations(self, working_memory: int) -> list[int]:
+        """The arena rounds a region up to a power of two, and keeps it for all later runs."""
+        assert isinstance(self.module.dialect, OnnxDialect)
+        if self.module.dialect.opset < axes.OLDEST_OPSET:
+            return []
+        top = working_memory.bit_length()
+        return [(1 << bits) + 1 for bits in range(max(top - 3, 20), top)]
 
     def realize(self, planned: Planned) -> Function:
         return _Writer(self.module, planned, self.assumptions).function()
@@ -51,6 +63,8 @@ class _Writer:
 
     def function(self) -> Function:
         planned = self._planned
+        if planned.reserved:
+            self._reserve_first()
         for binding in planned.function.bindings:
             results = [
                 var and Var(self._proven(var), var.name, var.origin) for var in binding.results
@@ -75,6 +89,21 @@ class _Writer:
         remove_dead_code(function, self._dialect, {})
         return function
 
+    def _reserve_first(self) -> None:
+        """Every input waits for the reservation, which small inputs do without."""
+        assert self._assumptions is not None
+        code, sample = self._code, Sample(self._assumptions.values)
+        params = [param for param in self._module.main.params if fences.can_fence(param)]
+        elements = sum(sizes.product(self._proven(param).shape or ()) for param in params)
+        few = sample.size(elements) // _RESERVE_DOWN_TO
+        wanted = code.emit(
+            "Cast", code.emit("Less", few, code.size(elements)), to=DTYPE_CODES["int64"]
+        )
+        token = fences.token_after_allocating(self._planned.reserved, wanted, code)
+        for param in params:
+            self._values[param] = fenced = fences.fenced(param, token, code)
+            fenced.type = self._proven(param)
+
     def _value(self, atom: Atom) -> Atom:
         return self._values.get(atom, atom)
 
@@ -86,14 +115,11 @@ class _Writer:
         twin = replace(binding, results=results, bodies=[replace(body) for body in binding.bodies])
         rewire(twin, self._value)
         starts_chain = self._planned.originals.keys().isdisjoint(binding.uses())
-        typed = [
-            x
-            for x in twin.uses()
-            if isinstance(x, Var) and x.type.dtype and x.type.shape is not None
-        ]
+        typed = list(filter(fences.can_fence, twin.uses()))
         if binding in self._planned.recomputed and starts_chain and typed and self._latest:
             held = min(typed, key=lambda atom: len(atom.type.shape or ()) or 99)
-            fenced = loops.fenced(held, self._latest, self._code, self._dialect.opset)
+            token = fences.token_after(self._latest, self._code, self._dialect.opset)
+            fenced = fences.fenced(held, token, self._code)
             rewire(twin, lambda atom: fenced if atom is held else atom)
         self._code.bindings.append(twin)
 

@@ -1,4 +1,4 @@
-"""A region as a Loop over pieces, and fences that hold a recomputation in its place.
+"""A region as a Loop over pieces.
 
 A loop, unlike unrolled copies, has the runtime pack each weight once, and takes any length.
 """
@@ -20,14 +20,15 @@ from tensorcse.dialects.onnx.node import known
 from tensorcse.dialects.onnx.protos import DTYPE_CODES
 from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut, Region
+from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Atom, Binding, Body, Function, Var
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
 from tensorcse.passes.lifting import close
 
-LOOP_MARK = "tensorcse: computes a region piece by piece, to meet a memory budget"
-FENCE_MARK = "tensorcse: delays a recomputation, to save memory"
+LOOP_MARK = "tensorcse: part of the plan for a memory budget"
 _LOOPS_CARRY_SEQUENCES = 13  # the opset
+_LOCAL_WEIGHTS = ("BatchNormalization", "Conv")
 _WHOLE = 1 << 40  # a piece longer than any tensor
 
 
@@ -98,7 +99,7 @@ class RegionLoop:
         function = Function(
             [index, going, earlier], body.bindings, [body.emit("Identity", going), extended]
         )
-        close(nested := Body("body", function, None, _signature(dtype, in_sequence)))
+        close(nested := Body("body", function, None, loop_signature(dtype, in_sequence)))
         operands = outer.emit("Reshape", trips, outer.vector()), scalar(True), empty
         mark = onnx.NodeProto(doc_string=LOOP_MARK)
         outer.bindings.append(Binding("Loop", operands, [gathered], {}, [nested], mark))
@@ -144,9 +145,16 @@ class RegionLoop:
             trimmed = body.multiply(trimmed, self._outer.size(cut.outer))
             at_entry = body.multiply(trimmed, body.vector(*(int(i == entry) for i in range(count))))
             operands[index] = body.emit("Sub", known(operands[index]), at_entry)
+        if member.op in _LOCAL_WEIGHTS:
+            operands = [self._local(atom) if isinstance(atom, Const) else atom for atom in operands]
         results = [var and Var(self._piece_type(var, cut), var.name) for var in member.results]
         self._pieces.update((a, b) for a, b in zip(member.results, results, strict=True) if a and b)
         body.bindings.append(replace(member, operands=tuple(operands), results=results))
+
+    def _local(self, weight: Const) -> Atom:
+        """ONNX Runtime folds this into the body, the only place where it looks for such weights."""
+        shape = self._body.vector(*known(weight.type.static_shape))
+        return self._body.emit("Reshape", weight, shape, type=weight.type._replace(contents=None))
 
     def _operand(self, atom: Atom, cut: Cut | None) -> Atom:
         whole = self._pieces.get(atom) or self._value(atom)
@@ -170,7 +178,7 @@ class RegionLoop:
         return Type(type.dtype, (*type.shape[: cut.axis], length, *type.shape[cut.axis + 1 :]))
 
 
-def _signature(dtype: int, in_sequence: bool) -> tuple[int, onnx.GraphProto]:
+def loop_signature(dtype: int, in_sequence: bool) -> tuple[int, onnx.GraphProto]:
     going = helper.make_tensor_value_info("going", onnx.TensorProto.BOOL, [])
     describe = (
         helper.make_tensor_sequence_value_info if in_sequence else helper.make_tensor_value_info
@@ -180,26 +188,3 @@ def _signature(dtype: int, in_sequence: bool) -> tuple[int, onnx.GraphProto]:
     return onnx.AttributeProto.GRAPH, helper.make_graph(
         [], "region", [index, going, pieces], [going, pieces]
     )
-
-
-def fenced(value: Atom, late: Atom, code: Code, opset: int) -> Atom:
-    """The same value, which the runtime cannot have before `late` nor take for the original."""
-    if opset >= 15 and late.type.static_shape is None:
-        nothing = code.emit("Shape", late, start=0, end=0)
-    else:  # a static shape would be folded, so the dependence has to be on the data
-        flat = code.emit("Reshape", late, -1)
-        none = (
-            code.emit("Slice", flat, 0, 0)
-            if opset >= 10
-            else code.emit("Slice", flat, starts=(0,), ends=(0,))
-        )
-        nothing = code.emit("Cast", none, to=onnx.TensorProto.INT64)
-    type = Type(value.type.dtype, value.type.shape)
-    rank = len(known(type.shape))
-    if type.dtype == "int64" and rank == 1:
-        result = code.emit("Concat", value, nothing, axis=0, type=type)
-    else:
-        target = code.emit("Concat", code.vector(*[0] * rank), nothing, axis=0)
-        result = code.emit("Reshape", value, target, type=type)
-    code.bindings[-1].origin = onnx.NodeProto(doc_string=FENCE_MARK)
-    return result

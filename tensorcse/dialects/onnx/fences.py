@@ -1,0 +1,68 @@
+"""Dependences that carry no data: they make a runtime run one thing before another.
+
+A token is an empty int64 vector that exists only once something else has run.
+"""
+
+from __future__ import annotations
+
+import onnx
+
+from tensorcse.dialects.onnx.code import Code, Number, scalar
+from tensorcse.dialects.onnx.loops import LOOP_MARK, loop_signature
+from tensorcse.dialects.onnx.node import known
+from tensorcse.ir.constants import Const
+from tensorcse.ir.program import Atom, Binding, Body, Function, Var
+from tensorcse.ir.types import Type
+from tensorcse.passes.lifting import close
+
+FENCE_MARK = "tensorcse: delays work, to save memory"
+_TOKEN = Type("int64", (0,))
+
+
+def token_after(late: Atom, code: Code, opset: int) -> Atom:
+    if opset >= 15 and late.type.static_shape is None:
+        return code.emit("Shape", late, start=0, end=0)
+    # A static shape would be folded, so the dependence has to be on the data.
+    flat = code.emit("Reshape", late, -1)
+    if opset < 10:
+        none = code.emit("Slice", flat, starts=(0,), ends=(0,))
+    else:
+        none = code.emit("Slice", flat, 0, 0)
+    return code.emit("Cast", none, to=onnx.TensorProto.INT64)
+
+
+def token_after_allocating(nbytes: int, wanted: Number, code: Code) -> Atom:
+    """Allocate and free that many bytes, if `wanted` is 1.
+
+    In a loop, the allocation is neither folded nor made part of the main graph's memory pattern.
+    """
+    body = Code({})
+    index, going, earlier = Var(name="once"), Var(name="going"), Var(name="token")
+    size = body.emit("Add", index, nbytes)
+    block = body.emit("ConstantOfShape", size, value=Const.of([0], "uint8"))
+    token = body.emit("Cast", body.emit("Slice", block, 0, 0), to=onnx.TensorProto.INT64)
+    function = Function(
+        [index, going, earlier], body.bindings, [body.emit("Identity", going), token]
+    )
+    close(nested := Body("body", function, None, loop_signature(onnx.TensorProto.INT64, False)))
+    operands = code.emit("Reshape", wanted, code.vector()), scalar(True), code.vector()
+    result, mark = Var(_TOKEN, "reserved"), onnx.NodeProto(doc_string=LOOP_MARK)
+    code.bindings.append(Binding("Loop", operands, [result], {}, [nested], mark))
+    return result
+
+
+def can_fence(value: Atom) -> bool:
+    return isinstance(value, Var) and value.type.dtype is not None and value.type.shape is not None
+
+
+def fenced(value: Atom, token: Atom, code: Code) -> Atom:
+    """The same value, which a runtime cannot have before the token nor take for the original."""
+    type = Type(value.type.dtype, value.type.shape)
+    rank = len(known(type.shape))
+    if type.dtype == "int64" and rank == 1:
+        result = code.emit("Concat", value, token, axis=0, type=type)
+    else:
+        target = code.emit("Concat", code.vector(*[0] * rank), token, axis=0)
+        result = code.emit("Reshape", value, target, type=type)
+    code.bindings[-1].origin = onnx.NodeProto(doc_string=FENCE_MARK)
+    return result
