@@ -92,12 +92,19 @@ class _Exporter:
         ]
         names: _Names = {param: param.name for param in main.params}
         self._fill(graph, main, results, names, Annotator(main, self._new_size_name))
-        for const, name in self._constants.items():
-            if name in self._homes:
-                # A session keeps two more copies of each of a subgraph's initializers.
-                small = const.nbytes <= _INLINE_BYTES
-                self._initializer(const, name, self._homes[name] if small else graph)
+        self._store_constants()
         return self._out
+
+    def _store_constants(self) -> None:
+        """A session keeps two more copies of a subgraph's initializers, so no weight moves in."""
+        on_top = {tensor.name for tensor in self._source.graph.initializer}
+        nodes = self._source.graph.node
+        on_top.update(name for n in nodes if n.op_type == "Constant" for name in n.output)
+        for const, name in self._constants.items():
+            if (home := self._homes.get(name)) is not None:
+                was_nested = const.origin is not None and const.name not in on_top
+                stays = was_nested or const.nbytes <= _INLINE_BYTES
+                self._initializer(const, name, home if stays else self._out.proto.graph)
 
     def _fill(
         self,
@@ -127,7 +134,7 @@ class _Exporter:
                 graph.node.add(op_type="Identity", input=[actual], output=[name])
 
     def _note_reads(self, graph: GraphProto | FunctionProto, names: Iterable[str]) -> None:
-        """A small constant lives in the one graph that reads it, where fusions look."""
+        """A constant's home is the one graph that reads it, where fusions look, else main."""
         if isinstance(graph, GraphProto) and self._open_function is None:
             for name in names:
                 if self._homes.setdefault(name, graph) is not graph:

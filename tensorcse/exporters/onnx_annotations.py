@@ -22,7 +22,7 @@ class Annotator:
     """Names the sizes of one graph. Two values share names only where `name_sharing` says so."""
 
     def __init__(self, function: Function, new_name: Callable[[str], str]) -> None:
-        self._leaders = name_sharing(Graph(function.bindings, function.results))
+        self._leaders = name_sharing(Graph(function.bindings, function.results), function.origin)
         self._new_name = new_name
         declared = {
             (param, size): dim.dim_param

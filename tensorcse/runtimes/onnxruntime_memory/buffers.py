@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorcse.dialects.onnx.operators import SOFTMAXES
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.program import Atom, Binding, Function, Var
 from tensorcse.plan.runtime import Holding, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes.onnxruntime_memory.arena import Block
+from tensorcse.runtimes.onnxruntime_memory.kernels import selections
 
 Look = Callable[[Atom], Hashable]
 """Equal for two values whose shapes the runtime sees are equal; None where it cannot tell."""
@@ -54,11 +56,21 @@ class Tracer:
             else:
                 for body in binding.bodies:
                     trace += self.plain_trace(body.function)
-                trace += born[step]
-                if workspace := self.usages.get(binding, _PLAIN).workspace:
-                    trace += [Block(int(workspace * share))] * 2
+                trace += self._kernel(binding, born[step], share)
             trace += dying[step]
         return trace + dying[len(bindings)]
+
+    def _kernel(self, binding: Binding, results: list[Block], share: float) -> list[Block]:
+        workspace = int(self.usages.get(binding, _PLAIN).workspace * share)
+        if not workspace:
+            return results
+        if binding.op in SOFTMAXES:
+            return [*results, *[Block(workspace // 2), Block(workspace // 2)] * 2]
+        if binding.op != "Where":
+            return [*results, *[Block(workspace)] * 2]
+        parts = selections(binding, self.sample)
+        selected = [Block(workspace * part // sum(parts)) for part in parts]
+        return [*selected, *results, *selected]
 
     def _last_reads(self, bindings: Sequence[Binding], results: Sequence[Atom]) -> dict[Atom, int]:
         last = dict.fromkeys(results, len(bindings))

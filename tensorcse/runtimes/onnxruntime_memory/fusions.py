@@ -30,6 +30,8 @@ _QUANTIZED_KERNELS = frozenset(
     ]
 )
 
+_KEEP_SCALE = ("MaxPool", "Reshape", "Resize", "Transpose")
+
 
 @dataclass
 class Fusions:
@@ -192,8 +194,20 @@ class _Finder:
             return
         makers = [self._graph.maker.get(atom) for atom in kernel.uses() if isinstance(atom, Var)]
         sources = [m for m in makers if m and m.op == "DequantizeLinear"]
-        if len(sources) == len(makers) and all(map(self._graph.sole_user, sources)):
-            self._fuse([*sources, kernel, quantize])
+        if kernel.op in _KEEP_SCALE and any(
+            s.operands[1:] != quantize.operands[1:] for s in sources
+        ):
+            return
+        ends = [quantize, *(self._graph.maker.get(s.operands[0]) for s in sources)]
+        if len(sources) == len(makers) and all(map(self._is_unsigned, filter(None, ends))):
+            self._fuse([*filter(self._graph.sole_user, sources), kernel, quantize])
+
+    def _is_unsigned(self, quantize: Binding) -> bool:
+        """Kernels take unsigned activations. A signed one is converted if it has one reader."""
+        if quantize.defines()[0].type.dtype != "int8":
+            return True
+        reader = self._graph.sole_user(quantize, "DequantizeLinear")
+        return reader is not None and self._graph.sole_user(reader) is not None
 
 
 def _reduces_last_axis(reduction: Binding) -> bool:

@@ -74,6 +74,8 @@ def _usage(binding: Binding, fusions: Fusions, sample: Sample, device: str) -> U
     base = 0 if in_place and sample.nbytes(operand) == sample.nbytes(result) else None
     if device == "cpu" and binding in fusions.biased_gelus:
         return Usage(workspace=sample.nbytes(result))
+    if binding.op == "QuantizeLinear" and binding in fusions.replaced:
+        return Usage(workspace=sample.nbytes(result))  # quantized kernels put channels last
     return Usage(Holding.OWN, base, _workspace(binding, operand, result, sample, device))
 
 
@@ -97,9 +99,8 @@ def _workspace(binding: Binding, operand: Atom, result: Atom, sample: Sample, de
     match binding.op, device:
         case ("Softmax" | "LogSoftmax", _):  # any other axis is moved to the end and back
             return 0 if binding.attrs.get("axis", -1) in (-1, len(shape) - 1) else 2 * nbytes
-        case ("Where", "cpu"):  # it selects from each side apart, and then merges the two
-            condition, *sides = map(sample.shape, binding.uses())
-            return width * sum(_broadcast_elements(condition, side) for side in sides)
+        case ("Where", "cpu"):
+            return width * sum(selections(binding, sample))
         case ("ConvTranspose", "cpu"):  # the columns of one image
             weight = sample.shape(list(binding.uses())[1])
             return width * math.prod(weight[1:]) * math.prod(sample.shape(operand)[2:])
@@ -109,6 +110,12 @@ def _workspace(binding: Binding, operand: Atom, result: Atom, sample: Sample, de
         case ("Conv" | "ConvTranspose", _):
             return _CUDNN_SCRATCH
     return 0
+
+
+def selections(where: Binding, sample: Sample) -> list[int]:
+    """The elements that Where selects from each side apart, before it merges the two."""
+    condition, *sides = map(sample.shape, where.uses())
+    return [_broadcast_elements(condition, side) for side in sides]
 
 
 def _broadcast_elements(first: Sequence[int], second: Sequence[int]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from tensorcse.cost.roofline import MACHINES
 from tensorcse.ir.program import Atom, Binding, Function, Module
-from tensorcse.plan.runtime import Planned, Runtime, Usage
+from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes.onnxruntime_memory import shapes
 from tensorcse.runtimes.onnxruntime_memory.arena import Block, after_three_runs
@@ -33,11 +33,19 @@ class OnnxRuntimeModel(Runtime):
         return run_order(function.bindings, fusions.replaced)
 
     def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
-        return usages_of(Graph(function.bindings, function.results), sample, self.device)
+        graph = Graph(function.bindings, function.results)
+        usages = usages_of(graph, sample, self.device)
+        for binding, usage in usages.items():
+            if usage.holding is Holding.OWN and usage.base == 0 and binding.op != "Add":
+                operand = next(binding.uses())
+                named_apart = not shapes.worth_overwriting(graph.maker.get(operand))
+                if named_apart and operand.type.static_shape is None:
+                    usages[binding] = usage._replace(base=None)
+        return usages
 
     def working_memory(self, planned: Planned, sample: Sample) -> int:
         """For the function as tensorcse exports it, annotations included."""
-        return self._memory(planned, sample, _as_exported(planned.function, sample))
+        return self._memory(planned, sample, self._as_exported(planned.function, sample))
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
         """For the function as its source file has it, with only that file's annotations."""
@@ -46,11 +54,13 @@ class OnnxRuntimeModel(Runtime):
 
     def _as_it_runs(self, function: Function, sample: Sample) -> Planned:
         ordered = Function(function.params, self.order(function), function.results)
-        return Planned(ordered, self.usages(ordered, sample))
+        graph = Graph(ordered.bindings, ordered.results)
+        return Planned(ordered, usages_of(graph, sample, self.device))
 
     def _memory(self, planned: Planned, sample: Sample, look: Look) -> int:
         with_pattern = all(param.type.shape is not None for param in planned.function.params)
-        arena = after_three_runs(self._trace(planned, sample, look), with_pattern=with_pattern)
+        trace = [Block(planned.reserved)] * 2 + self._trace(planned, sample, look)
+        arena = after_three_runs(trace, with_pattern=with_pattern)
         # A device hands out whole regions, whether or not they are written.
         return arena.resident() if self.device == "cpu" else arena.reserved
 
@@ -60,7 +70,7 @@ class OnnxRuntimeModel(Runtime):
         def plain_trace(body: Function) -> list[Block]:
             if body not in subgraphs:
                 inner = self._as_it_runs(body, sample)
-                subgraphs[body] = self._trace(inner, sample, _as_exported(body, sample))
+                subgraphs[body] = self._trace(inner, sample, self._as_exported(body, sample))
                 for block in subgraphs[body]:
                     block.patterned = False
             return subgraphs[body]
@@ -69,17 +79,17 @@ class OnnxRuntimeModel(Runtime):
         tracer = Tracer(planned.usages, sample, look, plain_trace)
         return tracer.trace(function.bindings, function.results)
 
+    def _as_exported(self, function: Function, sample: Sample) -> Look:
+        graph = Graph(function.bindings, function.results)
+        leaders = shapes.name_sharing(graph, self.module.main.origin)
 
-def _as_exported(function: Function, sample: Sample) -> Look:
-    leaders = shapes.name_sharing(Graph(function.bindings, function.results))
+        def look(atom: Atom) -> Hashable:
+            if atom.type.shape is None:
+                return None
+            names = leaders.get(atom, atom) if atom.type.static_shape is None else None
+            return names, atom.type.shape, _element_bytes(atom, sample)
 
-    def look(atom: Atom) -> Hashable:
-        if atom.type.shape is None:
-            return None
-        names = leaders.get(atom, atom) if atom.type.static_shape is None else None
-        return names, atom.type.shape, _element_bytes(atom, sample)
-
-    return look
+        return look
 
 
 def _as_in_source(function: Function, sample: Sample) -> Look:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnx import ValueInfoProto
+from onnx import GraphProto, ValueInfoProto
 
 from tensorcse.dialects.onnx.operators import BROADCASTING
 from tensorcse.ir.constants import Const
@@ -60,15 +60,22 @@ _SIZED_BY_OPERANDS = frozenset(
 )
 
 
-def as_in_source(bindings: Sequence[Binding]) -> dict[Atom, SeenShape]:
-    """From the file's own annotations and ONNX's inference, which passes names on unchanged."""
+def as_in_source(bindings: Sequence[Binding], source: object = None) -> dict[Atom, SeenShape]:
+    """From the file's own annotations and ONNX's inference, which passes names on unchanged.
+
+    A rewritten value keeps only its name, which finds its annotation in the `source` graph.
+    """
+    notes = (
+        {note.name: note for note in source.value_info} if isinstance(source, GraphProto) else {}
+    )
     seen: dict[Atom, SeenShape] = {}
     for binding in bindings:
         for atom in binding.uses():
             if atom not in seen:
-                seen[atom] = _declared(atom) or _numbers(atom)
+                seen[atom] = _declared(atom.origin) or _numbers(atom)
         for result in binding.defines():
-            seen[result] = _declared(result) or _inferred(binding, result, seen)
+            declared = _declared(result.origin or notes.get(result.name))
+            seen[result] = declared or _inferred(binding, result, seen)
     return seen
 
 
@@ -81,10 +88,10 @@ def _numbers(atom: Atom) -> SeenShape:
     return (None,) if shape is None else tuple(s if isinstance(s, int) else None for s in shape)
 
 
-def _declared(atom: Atom) -> SeenShape | None:
-    if not isinstance(atom.origin, ValueInfoProto):
+def _declared(note: object) -> SeenShape | None:
+    if not isinstance(note, ValueInfoProto):
         return None
-    dims = atom.origin.type.tensor_type.shape.dim
+    dims = note.type.tensor_type.shape.dim
     return tuple(dim.dim_param or dim.dim_value or None for dim in dims)
 
 
@@ -122,12 +129,12 @@ def residual_sums(graph: Graph) -> Iterator[Binding]:
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")
 
 
-def _worth_overwriting(maker: Binding | None) -> bool:
+def worth_overwriting(maker: Binding | None) -> bool:
     """After an elementwise kernel two buffers exist anyway, and taking turns packs them best."""
     return maker is not None and maker.op not in BROADCASTING and maker.op != "Where"
 
 
-def name_sharing(graph: Graph) -> dict[Atom, Atom]:
+def name_sharing(graph: Graph, source: object) -> dict[Atom, Atom]:
     """The values that take their size names from another; every other value gets its own.
 
     Names are shared across a kernel that can work in place, and among the terms of a residual
@@ -155,10 +162,10 @@ def name_sharing(graph: Graph) -> dict[Atom, Atom]:
     for binding in graph.bindings:
         if binding.op in IN_PLACE_ON_CPU and binding.operands and binding.results:
             operand, result = binding.operands[0], binding.results[0]
-            if operand and result and _worth_overwriting(graph.maker.get(operand)):
+            if operand and result and worth_overwriting(graph.maker.get(operand)):
                 join(result, operand)
     if sums := list(residual_sums(graph)):
-        seen = as_in_source(graph.bindings)
+        seen = as_in_source(graph.bindings, source)
         for binding in sums:
             terms = list(binding.uses())
             if is_complete(seen[terms[0]]) and seen[terms[0]] == seen[terms[-1]]:
