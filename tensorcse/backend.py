@@ -10,9 +10,11 @@ from torch import fx
 from tensorcse.errors import InputError
 from tensorcse.exporters.fx import export_in_place
 from tensorcse.importers.fx import Runtime, import_graph
-from tensorcse.pipeline import optimize_module
 from tensorcse.report import Report
 from tensorcse.runtimes import eager, inductor
+from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.runtimes.inductor_memory import InductorRuntime
+from tensorcse.torch_planning import TorchPlanning
 
 
 def inductor_backend(
@@ -24,15 +26,22 @@ def inductor_backend(
 ) -> Callable[..., Any]:
     """Remove repeated work, then compile with Inductor.
 
-    `options` are Inductor's own, "mode", and "report", a function that gets each graph's Report.
+    `options` are Inductor's own, "mode", "memory_budget", and "report", a function that gets each
+    graph's Report.
     """
     rest = dict(options or {})
-    optimizer = _Optimizer("inductor", rest.pop("report", None))
+    optimizer = _Optimizer("inductor", rest)
     mode = rest.pop("mode", mode)
     compiled = inductor.compile_graph(
-        module, inputs, optimizer.rewrite, mode, rest, always_rewrite=optimizer.is_watched
+        module,
+        inputs,
+        optimizer.rewrite,
+        mode,
+        rest,
+        key=optimizer.planning.budget,
+        always_rewrite=optimizer.is_watched,
     )
-    optimizer.deliver_reports()
+    optimizer.deliver()
     return compiled
 
 
@@ -49,33 +58,41 @@ def eager_backend(
 ) -> Callable[..., Any]:
     """Remove repeated work, and run what is left on PyTorch's own kernels."""
     rest = dict(options or {})
-    optimizer = _Optimizer("eager", rest.pop("report", None))
+    optimizer = _Optimizer("eager", rest)
     if unknown := [*rest, *(["mode"] if mode else [])]:
-        raise InputError(f"tensorcse_eager has no option {unknown[0]!r}; it takes only 'report'")
+        raise InputError(
+            f"tensorcse_eager has no option {unknown[0]!r}; it takes 'memory_budget' and 'report'"
+        )
     compiled = eager.compile_graph(module, inputs, optimizer.rewrite)
-    optimizer.deliver_reports()
+    optimizer.deliver()
     return compiled
 
 
 class _Optimizer:
-    """Holds reports back until compiling has succeeded, since Dynamo may abandon an attempt."""
+    """Holds back what it has to say until compiling has succeeded: Dynamo may abandon an attempt.
 
-    def __init__(self, runtime: Runtime, on_report: Callable[[Report], object] | None) -> None:
-        if on_report is not None and not callable(on_report):
-            raise InputError(f"the option 'report' must be a function, not {on_report!r}")
+    It takes its own options out of `options`.
+    """
+
+    def __init__(self, runtime: Runtime, options: dict[str, Any]) -> None:
+        self._on_report: Callable[[Report], object] | None = options.pop("report", None)
+        if self._on_report is not None and not callable(self._on_report):
+            raise InputError(f"the option 'report' must be a function, not {self._on_report!r}")
         self._runtime: Runtime = runtime
-        self._on_report = on_report
+        model = InductorRuntime if runtime == "inductor" else EagerRuntime
+        self.planning = TorchPlanning(model, options.pop("memory_budget", None))
         self._reports: list[Report] = []
 
     @property
     def is_watched(self) -> bool:
-        return self._on_report is not None
+        return self._on_report is not None or self.planning.budget is not None
 
     def rewrite(self, graph: fx.GraphModule) -> None:
         module = import_graph(graph, self._runtime)
-        self._reports.append(optimize_module(module))
+        self._reports.append(self.planning.optimize(module, training=module.dialect.differentiated))
         export_in_place(module)
 
-    def deliver_reports(self) -> None:
+    def deliver(self) -> None:
+        self.planning.warn()
         while self._on_report is not None and self._reports:
             self._on_report(self._reports.pop(0))

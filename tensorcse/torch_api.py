@@ -11,19 +11,26 @@ from torch.export import ExportedProgram
 from tensorcse.errors import InputError
 from tensorcse.exporters.fx import export_graph
 from tensorcse.importers.fx import import_graph
-from tensorcse.pipeline import optimize_module
 from tensorcse.report import Report
 from tensorcse.runtimes import exported
+from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.torch_planning import TorchPlanning
 
 
-def optimize_exported(program: ExportedProgram) -> tuple[ExportedProgram, Report]:
+def optimize_exported(
+    program: ExportedProgram, memory_budget: str | int | None = None
+) -> tuple[ExportedProgram, Report]:
+    """A budget says that the program is for inference, even if its parameters need gradients."""
+    planning = TorchPlanning(EagerRuntime, memory_budget)
     module = import_graph(program.graph_module, "export")
-    report = optimize_module(module)
+    training = module.dialect.differentiated and planning.budget is None
+    report = planning.optimize(module, training=training)
+    planning.warn()
     return exported.with_graph(program, export_graph(module)), report
 
 
 def optimize_graph_module(
-    module: fx.GraphModule, example_inputs: Sequence[Any]
+    module: fx.GraphModule, example_inputs: Sequence[Any], memory_budget: str | int | None = None
 ) -> tuple[fx.GraphModule, Report]:
     """Lower `module` to ATen by tracing it. The result rejects sizes that the trace rules out."""
     if not isinstance(example_inputs, tuple | list):
@@ -34,5 +41,5 @@ def optimize_graph_module(
     except Exception as error:  # whatever the module itself raises on these inputs
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot trace the module on the example inputs: {cause}") from error
-    optimized, report = optimize_exported(program)
+    optimized, report = optimize_exported(program, memory_budget)
     return optimized.module(), report

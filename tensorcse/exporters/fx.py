@@ -128,7 +128,7 @@ class _Writer:
         original = origin.node if origin else None
         operands = [self._nodes[atom] for atom in binding.operands if atom is not None]
         captures = self._unified_captures(binding) if calls.has_captures(binding) else None
-        bodies = [self._body(body, captures) for body in binding.bodies]
+        bodies = [self._body(body, captures, operands) for body in binding.bodies]
         kind, target = self._target_of(binding)
         first = binding.results[0] if len(binding.results) == 1 else None
         unpacked = first is None or (origin is not None and _is_unpacked(first, origin.value))
@@ -226,7 +226,7 @@ class _Writer:
         nodes += [self._symbols[s] for s in fake_values.symbols(values) if s in self._symbols]
         return list(dict.fromkeys(nodes))
 
-    def _body(self, body: Body, captures: list[fx.Node] | None) -> fx.Node:
+    def _body(self, body: Body, captures: list[fx.Node] | None, operands: list[fx.Node]) -> fx.Node:
         function, shared = body.function, self._shared
         if captures is not None:
             own = len(function.params) - len(body.captures or ())
@@ -238,7 +238,10 @@ class _Writer:
         elif function in shared.subgraphs:
             subgraph = shared.subgraphs[function]
         else:
-            subgraph = _Writer(shared, _empty_like(function.origin)).write(function)
+            # The parameters of a function that was never traced are like its first operands.
+            passed = zip(operands, function.params, strict=True) if function.origin is None else ()
+            fed = [(node, [param]) for node, param in passed]
+            subgraph = _Writer(shared, _empty_like(function.origin)).write(function, fed)
             shared.subgraphs[function] = subgraph
         known = [name for name, value in self._attributes.items() if value is subgraph]
         wanted = body.origin.target if body.origin else body.role

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tensorcse.dialects.aten.layouts import NUMBER, SEQUENCE, Strided, integer
 from tensorcse.ir import sizes
-from tensorcse.ir.sizes import Size
+from tensorcse.ir.program import Function
+from tensorcse.ir.sizes import Factor, Size, Symbol
 from tensorcse.ir.types import UNKNOWN, Type
 from tensorcse.runtimes import fake_values
 
@@ -19,6 +20,23 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
     "Min": sizes.minimum,
     "Max": sizes.maximum,
 }
+
+
+def traced_sizes(function: Function) -> dict[Factor, int]:
+    """The number that each size symbol stood for while the function was traced."""
+    found: dict[Factor, int] = {}
+    for var in (*function.params, *(var for b in function.bindings for var in b.defines())):
+        value = var.origin.meta.get("val") if var.origin is not None else None
+        if isinstance(var.type.layout, Strided) and isinstance(value, Tensor):
+            stated = (*(var.type.shape or ()), *var.type.layout.strides)
+            pairs = zip(stated, (*value.shape, *value.stride()), strict=True)
+        else:
+            pairs = zip(var.type.contents or (), [value], strict=False)
+        for size, number in pairs:
+            symbol = None if isinstance(size, int) else size.factor
+            if isinstance(symbol, Symbol) and (hint := fake_values.hint(number)) is not None:
+                found.setdefault(symbol, hint)
+    return found
 
 
 class TypeReader:

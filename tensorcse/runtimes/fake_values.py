@@ -44,6 +44,12 @@ def expression(number: Symbolic) -> Any:
     return written if data_dependent(written) else number.node.expr
 
 
+def hint(number: object) -> int | None:
+    """The value of a size in the example, unless it depends on data."""
+    value = number.node.hint if isinstance(number, torch.SymInt) else number
+    return value if isinstance(value, int) else None
+
+
 def data_dependent(expression: Any) -> list[Any]:
     return list(free_unbacked_symbols(expression))
 

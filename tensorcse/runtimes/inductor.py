@@ -30,15 +30,16 @@ def compile_graph(
     mode: str | None,
     options: Mapping[str, Any],
     *,
+    key: object,
     always_rewrite: bool,
 ) -> Callable[..., Any]:
-    """`rewrite` may depend only on its graph and on this package's source, which key the caches.
+    """`rewrite` may depend only on its graph, `key` and this package's source, as the caches do.
 
     A hit in the outer cache skips it. `always_rewrite` uses only the inner one, of compiled code.
     """
     compiler = _configured(mode, options)
     earlier = compiler.config.get(_HOOK, getattr(config, _HOOK))
-    compiler.config[_HOOK] = _ChainedPass(earlier, rewrite)
+    compiler.config[_HOOK] = _ChainedPass(earlier, rewrite, key)
     with autograd_config.patch(_RETRACE if always_rewrite else {}):
         compiled: Callable[..., Any] = compiler(module, inputs)
     return compiled
@@ -63,10 +64,10 @@ def _configured(mode: str | None, options: Mapping[str, Any]) -> Any:
 class _ChainedPass(CustomGraphPass):
     """The user's passes and then ours, as one, since PyTorch 2.11 takes no list."""
 
-    def __init__(self, earlier: Any, rewrite: Rewrite) -> None:
+    def __init__(self, earlier: Any, rewrite: Rewrite, key: object) -> None:
         passes = earlier if isinstance(earlier, list | tuple) else [earlier]
         self._earlier = [each for each in passes if each is not None]
-        self._rewrite = rewrite
+        self._rewrite, self._key = rewrite, key
 
     def __call__(self, graph: fx.Graph) -> None:
         for each in self._earlier:
@@ -80,7 +81,7 @@ class _ChainedPass(CustomGraphPass):
     def uuid(self) -> Any:
         """None turns the caches off, as a user's pass without a key does in Inductor."""
         keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._earlier]
-        return None if None in keys else (source_hash(), *keys)
+        return None if None in keys else (source_hash(), repr(self._key), *keys)
 
 
 @functools.cache

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorcse.dialects.aten import calls, layouts, movement, tables
+from tensorcse.dialects.aten import axes, calls, layouts, movement, tables
 from tensorcse.dialects.aten.effects import Effects, effects
 from tensorcse.ir import sizes
+from tensorcse.ir.axes import Follows
 from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Permit
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
@@ -36,7 +37,7 @@ class AtenDialect(Dialect):
         differentiated: bool = False,
         inductor: bool = False,
     ) -> None:
-        self._exact_strides, self._exact_sizes = exact_strides, exact_sizes
+        self.exact_strides, self.exact_sizes = exact_strides, exact_sizes
         self.differentiated, self._inductor = differentiated, inductor
         self.settings = {
             "exact_strides": exact_strides,
@@ -72,7 +73,7 @@ class AtenDialect(Dialect):
 
     def cannot_fail(self, binding: Binding) -> bool:
         schema, types = self.schemas[binding.op], [atom.type for atom in binding.uses()]
-        if schema is None or not schema.name.startswith(tables.BUILT_IN) or not self._exact_sizes:
+        if schema is None or not schema.name.startswith(tables.BUILT_IN) or not self.exact_sizes:
             return False
         # Data-dependent sizes agree only once an assertion has said so.
         if any(t.shape is None or any(sizes.bounds(s)[0] < 0 for s in t.shape) for t in types):
@@ -97,7 +98,7 @@ class AtenDialect(Dialect):
         if rank := _rank_of_axes(binding, schema.name):
             for name in attrs.keys() & tables.AXIS_ARGUMENTS:
                 attrs[name] = _from_start(attrs[name], rank)
-        if binding.op in tables.RESIZE and self._exact_sizes:  # -1 stands for a known size
+        if binding.op in tables.RESIZE and self.exact_sizes:  # -1 stands for a known size
             attrs["size"] = binding.defines()[0].type.shape or attrs["size"]
         return attrs
 
@@ -116,20 +117,28 @@ class AtenDialect(Dialect):
         # The result takes its strides from the first operand that has a say.
         alike = a == b or (layouts.is_contiguous(a) and layouts.is_contiguous(b))
         flat = max(len(a.shape), len(b.shape)) <= 1
-        return tables.SWAPPED[binding.op] if flat or (alike and self._exact_strides) else None
+        return tables.SWAPPED[binding.op] if flat or (alike and self.exact_strides) else None
 
     def form(self, binding: Binding, facts: Facts) -> Form | None:
         schema = self.schemas[binding.op]
-        if schema is None or self._inductor or not self._exact_sizes:
+        if schema is None or self._inductor or not self.exact_sizes:
             return None
         if calls.PHASE in binding.attrs:  # equal forms are merged whatever their attributes
             return None
-        if not self._exact_strides and schema.name not in tables.VIEWS:
+        if not self.exact_strides and schema.name not in tables.VIEWS:
             return None
         return movement.form(binding, schema)
 
     def build(self, form: Form, out: Emitter) -> Atom | None:
         return movement.build(form, out, prims=self._inductor)
+
+    def follows(self, binding: Binding, axis: int) -> Follows | None:
+        schema = self.schemas[binding.op]
+        return axes.follows(binding, schema, axis) if schema else None
+
+    def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
+        schema = self.schemas[binding.op]
+        return axes.flops(binding, schema, shape) if schema else 0.0
 
     def control(self, binding: Binding) -> Control | None:
         if not calls.has_captures(binding):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorcse.ir import sizes
@@ -36,6 +37,18 @@ def is_contiguous(type: Type) -> bool:
     if type.shape is None or 0 in type.shape or not isinstance(type.layout, Strided):
         return False
     return type.layout.strides == contiguous_strides(type.shape)
+
+
+def device(type: Type) -> str:
+    """Empty for what is no plain tensor."""
+    return type.layout.device if isinstance(type.layout, Strided) else ""
+
+
+def memory_order(type: Type, number: Callable[[Size], int]) -> list[int]:
+    """The axes from the outermost to the innermost."""
+    shape = type.shape or ()
+    strides = type.layout.strides if isinstance(type.layout, Strided) else contiguous_strides(shape)
+    return sorted(range(len(shape)), key=lambda axis: (-number(strides[axis]), shape[axis] == 1))
 
 
 def type_of(form: Form) -> Type | None:

@@ -1,0 +1,316 @@
+"""Which operand axes each result axis follows."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from typing import Any
+
+from tensorcse.dialects.aten import calls, tables
+from tensorcse.ir.axes import REGROUPED, Follow, Follows, through_broadcast
+from tensorcse.ir.program import Binding, Slot
+from tensorcse.ir.types import Shape
+from tensorcse.runtimes.operators import Schema
+
+Found = dict[int, Follow | None] | None
+"""By the index of an operand; those that are left out are read whole."""
+Rule = Callable[["Call", int], Found]
+
+_RULES: dict[str, Rule] = {}
+
+
+class Call:
+    """A binding's arguments by name. `result` is the shape of its first result."""
+
+    def __init__(self, binding: Binding, schema: Schema) -> None:
+        self.binding, self.name = binding, schema.name
+        self.arguments = calls.with_defaults(binding, schema)
+        self.result = binding.defines()[0].type.shape or ()
+        self.source = self.shape(Slot(0)) if binding.operands else ()
+
+    def shape(self, slot: Slot) -> Shape:
+        atom = self.binding.operands[slot.index]
+        return (atom and atom.type.shape) or ()
+
+    def numbers(self, *names: str, count: int = 1) -> tuple[int, ...] | None:
+        """The first of these arguments that is given, if it is static. One stands for `count`."""
+        given = (self.arguments.get(name) for name in names)
+        value = next((each for each in given if each not in (None, ())), ())
+        items = value if isinstance(value, tuple) else (value,)
+        if not all(isinstance(item, int) for item in items):
+            return None
+        return items * count if len(items) == 1 else items
+
+    def axes(self, rank: int) -> list[int] | None:
+        named = self.numbers("dim", "dims")
+        return [axis % rank for axis in named] if named and rank else None
+
+    def broadcast(self, indices: Iterable[int], axis: int, result: Shape | None = None) -> Found:
+        chosen = list(indices)
+        shapes = [self.shape(Slot(index)) for index in chosen]
+        found = through_broadcast(shapes, self.result if result is None else result, axis)
+        return None if found is None else dict(zip(chosen, found, strict=True))
+
+    def slots(self, *names: str) -> list[int]:
+        return list(calls.slots(tuple(map(self.arguments.get, names))))
+
+
+def follows(binding: Binding, schema: Schema, axis: int) -> Follows | None:
+    results = binding.defines()
+    if not results or any(atom.type.shape is None for atom in (*binding.uses(), *results)):
+        return None
+    # Statistics and random state come in other shapes, which is fine while nothing takes them.
+    extents = [(var.type.shape or ())[axis : axis + 1] for var in results]
+    for var, extent in zip(results[1:], extents[1:], strict=True):
+        if var.origin is not None and (extent != extents[0] or "batch_norm" in schema.name):
+            return None
+    rule = _pointwise if tables.is_pointwise(schema) else _RULES.get(schema.name)
+    found = rule(Call(binding, schema), axis) if rule and extents[0] else None
+    return None if found is None else [found.get(i) for i in range(len(binding.operands))]
+
+
+def _rule(*groups: Iterable[str]) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update((name, rule) for group in groups for name in group)
+        return rule
+
+    return register
+
+
+def _aten(names: str) -> frozenset[str]:
+    return tables.names("aten", names)
+
+
+def _pointwise(call: Call, axis: int) -> Found:
+    found = call.broadcast(range(len(call.binding.operands)), axis)
+    return found if found and any(found.values()) else None
+
+
+@_rule(tables.FILLS)
+def _fill(call: Call, axis: int) -> Found:
+    return {}
+
+
+@_rule(_aten("expand"))
+def _expand(call: Call, axis: int) -> Found:
+    return call.broadcast([0], axis)
+
+
+@_rule(tables.RESHAPES, _aten("flatten"))
+def _reshape(call: Call, axis: int) -> Found:
+    return None if "dtype" in call.arguments else {0: REGROUPED}
+
+
+@_rule(_aten("permute t transpose"))
+def _permute(call: Call, axis: int) -> Found:
+    rank = len(call.result)
+    if call.name == "aten.permute":
+        order = call.axes(rank)
+        return None if order is None else {0: Follow(order[axis])}
+    a, b = (call.arguments.get(name, default) % rank for name, default in _TRANSPOSED)
+    return {0: Follow({a: b, b: a}.get(axis, axis))}
+
+
+_TRANSPOSED = ("dim0", 0), ("dim1", -1)
+
+
+@_rule(_aten("stack unsqueeze"))
+def _new_axis(call: Call, axis: int) -> Found:
+    added = call.axes(len(call.result))
+    if added is None or axis in added:
+        return None
+    return dict.fromkeys(call.slots("self", "tensors"), Follow(axis - (axis > added[0])))
+
+
+@_rule(tables.REDUCTIONS, _aten("select squeeze unbind"))
+def _dropped_axes(call: Call, axis: int) -> Found:
+    rank = len(call.source)
+    if (dropped := call.axes(rank)) is None:
+        return None
+    if len(call.result) == rank:
+        return None if axis in dropped else {0: Follow(axis)}
+    kept = [each for each in range(rank) if each not in dropped]
+    return {0: Follow(kept[axis])} if len(kept) == len(call.result) else None
+
+
+@_rule(
+    _aten("_log_softmax _safe_softmax _softmax log_softmax softmax cumprod cumsum logcumsumexp"),
+    _aten("cat chunk flip glu narrow slice split split_with_sizes"),
+)
+def _along_other_axes(call: Call, axis: int) -> Found:
+    tensors, rank = call.slots("self", "tensors"), len(call.result)
+    busy = call.axes(rank)
+    if busy is None or any(len(call.shape(Slot(index))) != rank for index in tensors):
+        return None
+    ends = [call.arguments.get(name) for name in ("start", "end", "step")]
+    takes_all = ends[0] in (None, 0) and ends[1] in (None, sys.maxsize) and ends[2] == 1
+    return dict.fromkeys(tensors, Follow(axis)) if takes_all or axis not in busy else None
+
+
+@_rule(_aten("tril triu"))
+def _per_matrix(call: Call, axis: int) -> Found:
+    return {0: Follow(axis)} if axis < len(call.result) - 2 else None
+
+
+@_rule(_aten("_fused_rms_norm layer_norm native_layer_norm rms_norm"))
+def _layer_norm(call: Call, axis: int) -> Found:
+    leading = len(call.result) - len(call.arguments["normalized_shape"])
+    return {0: Follow(axis)} if axis < leading else None
+
+
+@_rule(_aten("_native_batch_norm_legit_no_training batch_norm native_batch_norm"))
+def _batch_norm(call: Call, axis: int) -> Found:
+    return None if axis == 1 or call.arguments.get("training") else {0: Follow(axis)}
+
+
+@_rule(_aten("group_norm"))
+def _per_sample(call: Call, axis: int) -> Found:
+    return {0: Follow(0)} if axis == 0 else None
+
+
+@_rule(tables.PRODUCTS)
+def _product(call: Call, axis: int) -> Found:
+    left, right = call.slots(*tables.PRODUCTS[call.name])
+    ranks, back = [len(call.shape(Slot(i))) for i in (left, right)], len(call.result) - axis
+    found = call.broadcast(set(range(len(call.binding.operands))) - {left, right}, axis)
+    if found is None or min(ranks) < 2:
+        return None
+    if call.name == "aten.linear":
+        return found | ({right: Follow(0)} if back == 1 else {left: Follow(axis)})
+    if back <= 2:
+        return found | (
+            {right: Follow(ranks[1] - 1)} if back == 1 else {left: Follow(ranks[0] - 2)}
+        )
+    batches = call.broadcast([left, right], axis)
+    return batches and found | batches
+
+
+@_rule(tables.ATTENTION)
+def _attention(call: Call, axis: int) -> Found:
+    back, masks = len(call.result) - axis, call.slots("attn_mask", "attn_bias")
+    if back == 1 or (back == 2 and call.arguments["is_causal"]):  # its mask counts from row 0
+        return None
+    query, *others = call.slots("query", "key", "value")
+    # With fewer key heads than query heads, one key head would serve all those of a piece.
+    if back > 2 and any(call.shape(Slot(i))[:-2] != call.result[:-2] for i in (query, *others)):
+        return call.broadcast([query, *others, *masks], axis) if back > 3 else None
+    return call.broadcast([query, *masks, *(others if back > 2 else ())], axis)
+
+
+@_rule(_aten("embedding"))
+def _embedding(call: Call, axis: int) -> Found:
+    return {1: Follow(axis)} if axis < len(call.result) - 1 else {0: Follow(1)}
+
+
+@_rule(_aten("gather index_select"))
+def _gather(call: Call, axis: int) -> Found:
+    (index,), looked_up = call.slots("index"), call.axes(len(call.source))
+    if looked_up is None or not call.shape(Slot(index)):
+        return None
+    if call.name == "aten.index_select":
+        return {index: Follow(0)} if axis in looked_up else {0: Follow(axis)}
+    if axis in looked_up:
+        return {index: Follow(axis)}
+    return (
+        dict.fromkeys((0, index), Follow(axis)) if call.source[axis] == call.result[axis] else None
+    )
+
+
+@_rule(_aten("_unsafe_index index"))
+def _index(call: Call, axis: int) -> Found:
+    indices, places = call.slots("indices"), call.arguments["indices"]
+    indexed = [place for place, index in enumerate(places) if index is not None]
+    dtypes = {atom.type.dtype for atom in calls.atoms_in(call.binding, places)}
+    if not indexed or indexed[-1] - indexed[0] >= len(indexed) or dtypes - {"int32", "int64"}:
+        return None
+    end = len(call.result) - len(call.source) + indexed[-1] + 1
+    if indexed[0] <= axis < end:
+        return call.broadcast(indices, axis, call.result[:end])
+    return {0: Follow(axis if axis < end else axis - end + indexed[-1] + 1)}
+
+
+@_rule(_aten("constant_pad_nd pad"))
+def _pad(call: Call, axis: int) -> Found:
+    widths, place = call.numbers("pad"), 2 * (len(call.result) - 1 - axis)
+    if widths is None or call.arguments.get("mode", "constant") != "constant":
+        return None
+    own = widths[place : place + 2] or (0,)
+    return {0: Follow(axis, margin=max(own))} if min(own) >= 0 else None
+
+
+@_rule(tables.CONVOLUTIONS)
+def _convolution(call: Call, axis: int) -> Found:
+    kernel = call.shape(Slot(1))[2:]
+    place = axis - len(call.result) + len(kernel)
+    if place < 0:
+        return {0: Follow(0)} if place == -2 else None
+    if not call.arguments.get("transposed"):
+        return _window(call, axis, len(kernel), "stride")
+    names = ("stride", "padding", "dilation", "output_padding")
+    given = [each[place] for name in names if (each := call.numbers(name, count=len(kernel)))]
+    if len(given) < len(names) or not isinstance(extent := kernel[place], int):
+        return None
+    stride, padding, dilation, extra = given
+    reach = max(dilation * (extent - 1) - padding + extra, 0)
+    return {0: Follow(axis, Fraction(1, stride), math.ceil(reach / stride))}
+
+
+@_rule(tables.POOLS)
+def _pool(call: Call, axis: int) -> Found:
+    count = tables.POOLS[call.name] or len(call.arguments["kernel_size"])
+    if any(var.origin is not None for var in call.binding.defines()[1:]):
+        return None  # positions count from the start of a piece
+    if axis < len(call.result) - count:
+        return {0: Follow(axis)}
+    return _window(call, axis, count, "stride", "kernel_size")
+
+
+def _window(call: Call, axis: int, count: int, *stride_names: str) -> Found:
+    strides, padding = (
+        call.numbers(*stride_names, count=count),
+        call.numbers("padding", count=count),
+    )
+    if not strides or not padding:
+        return None
+    place = axis - len(call.result)
+    overhang = strides[place] - 1 if call.arguments.get("ceil_mode") else 0
+    return {0: Follow(axis, Fraction(strides[place]), padding[place] + overhang)}
+
+
+@_rule(_aten("_adaptive_avg_pool2d adaptive_avg_pool2d"))
+def _per_plane(call: Call, axis: int) -> Found:
+    return {0: Follow(axis)} if axis < len(call.result) - 2 else None
+
+
+@_rule(tables.UPSAMPLING)
+def _upsample(call: Call, axis: int) -> Found:
+    if axis < 2:
+        return {0: Follow(axis)}
+    factors = call.arguments.get("scale_factors")
+    if not factors or call.arguments.get("align_corners"):
+        return None
+    # Only a power of two gives source positions that round alike in every piece.
+    if (factor := factors[axis - 2]) not in (1, 2, 4, 8, 16):
+        return None
+    return {0: Follow(axis, Fraction(1, int(factor)), tables.UPSAMPLING[call.name])}
+
+
+def flops(binding: Binding, schema: Schema, shape: Callable[[Any], tuple[int, ...]]) -> float:
+    name = schema.name
+    if not (name in tables.PRODUCTS or name in tables.ATTENTION or name in tables.CONVOLUTIONS):
+        return 0.0
+    arguments = calls.with_defaults(binding, schema)
+
+    def operand(argument: str) -> tuple[int, ...]:
+        return shape(calls.atoms_in(binding, arguments[argument])[0])
+
+    elements = math.prod(shape(binding.defines()[0]))
+    if name in tables.PRODUCTS:
+        return 2.0 * elements * math.prod(operand(tables.PRODUCTS[name][0])[-1:])
+    if name in tables.ATTENTION:
+        return 4.0 * elements * math.prod(operand("key")[-2:-1])
+    if arguments.get("transposed"):
+        elements = math.prod(operand("input"))
+    return 2.0 * elements * math.prod(operand("weight")[1:])

@@ -1,0 +1,156 @@
+"""The memory of a graph that runs on PyTorch's own kernels, one operator at a time."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import torch
+
+from tensorcse.cost.roofline import MACHINES
+from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
+from tensorcse.dialects.aten.building import Builder
+from tensorcse.dialects.aten.pieces import Pieces, Windows, shape_of
+from tensorcse.ir.axes import CHUNKED, Region
+from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.ir.sizes import Size
+from tensorcse.plan.problem import Problem
+from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
+from tensorcse.plan.sample import Sample
+from tensorcse.plan.state import State
+from tensorcse.runtimes import fake_values
+
+_COPY_UNLESS_CONTIGUOUS = tables.names(
+    "aten",
+    "_log_softmax _softmax layer_norm linear log_softmax matmul native_layer_norm softmax",
+)
+_ATTENTION_BLOCK = 256 * 512 * 4  # the scores that each thread of the CPU kernel holds
+
+
+class EagerRuntime(Runtime):
+    """A tensor is freed after its last use, and nothing is overwritten or fused."""
+
+    name = "PyTorch"
+    copies_pieces = False
+
+    def __init__(self, module: Module, sample: Sample) -> None:
+        super().__init__(module, _main_device(module.main, sample))
+        assert isinstance(module.dialect, AtenDialect)
+        self.machine = MACHINES["cpu" if self.device == "cpu" else "cuda"]
+        self.dialect, self.sample = module.dialect, sample
+        self._sizes = Builder(module.main.params)
+
+    def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
+        return {binding: self.usage(binding) for binding in function.bindings}
+
+    def usage(self, binding: Binding) -> Usage:
+        if binding.op == CHUNKED:
+            return Usage(workspace=self._piece_memory(binding.origin))
+        types = (var.type for var in binding.defines())
+        if binding.op == "get_attr" or not any(map(self.is_counted, types)):
+            return Usage(Holding.RESIDENT)
+        if (base := _viewed_operand(binding)) is not None:
+            return Usage(Holding.VIEW, base)
+        return Usage(workspace=self.workspace(binding))
+
+    def is_counted(self, type: layouts.Type) -> bool:
+        return layouts.device(type).partition(":")[0] == self.device
+
+    def workspace(self, binding: Binding) -> int:
+        name, nbytes = operator_name(binding), self.sample.nbytes
+        if name in tables.CONVOLUTIONS:
+            source, weight, *_ = binding.uses()
+            if self.is_contiguous(source):  # the kernel works on copies in a layout of its own
+                return nbytes(weight) + nbytes(source) + nbytes(binding.defines()[0])
+            return nbytes(weight)
+        if name in tables.ATTENTION:
+            return self._attention_workspace(binding)
+        if name in _COPY_UNLESS_CONTIGUOUS:
+            return sum(nbytes(atom) for atom in binding.uses() if not self.is_contiguous(atom))
+        return 0
+
+    def _attention_workspace(self, binding: Binding) -> int:
+        query, key, _, *rest = binding.uses()
+        rows = self.sample.shape(query)[:-1]
+        scores = 4 * math.prod(rows) * self.sample.shape(key)[-2]
+        masks = sum(4 * self.sample.nbytes(atom) for atom in rest if atom.type.dtype == "bool")
+        if len(rows) != 3:  # no fused kernel takes it
+            return masks + 2 * scores
+        return masks + (self.device == "cpu") * torch.get_num_threads() * min(
+            scores, _ATTENTION_BLOCK
+        )
+
+    def is_contiguous(self, atom: Atom) -> bool:
+        shape = self.sample.shape(atom)
+        order = [a for a in layouts.memory_order(atom.type, self.sample.size) if shape[a] > 1]
+        return order == sorted(order)
+
+    def working_memory(self, planned: Planned, sample: Sample) -> int:
+        return self.peak(planned.function)
+
+    def peak(self, function: Function) -> int:
+        return State.initial(Problem(function, self, self.sample)).peak
+
+    def _piece_memory(self, region: Region) -> int:
+        windows = self.windows(region)
+        inputs = {
+            (atom, cut): Var(atom.type if cut is None else windows.piece_type(atom, cut))
+            for atom, cut in region.inputs()
+        }
+        members = windows.members(inputs, Builder(self.module.main.params))
+        with_gaps = {
+            var
+            for (_, cut), var in inputs.items()
+            if cut is not None and math.prod(self.sample.shape(var)[: cut.axis]) > 1
+        }
+        reshaped = {b.operands[0] for b in members.bindings if operator_name(b) in tables.RESHAPES}
+        return self.peak(members) + sum(map(self.sample.nbytes, with_gaps & reshaped))
+
+    def may_slice(self, atom: Atom) -> bool:
+        plain = isinstance(atom.type.layout, layouts.Strided) and " " not in layouts.device(
+            atom.type
+        )
+        return plain and all(map(self._sizes.can_compute, shape_of(atom)))
+
+    def least_rows(self, length: Size) -> int:
+        """PyTorch compiles a size of 1 apart from all others."""
+        return 1 if isinstance(length, int) and self.dialect.exact_sizes else 2
+
+    def windows(self, region: Region) -> Windows:
+        return Windows(region, self.least_rows(shape_of(region.output)[region.axis]))
+
+    def realize(self, planned: Planned) -> Function:
+        out = Builder(planned.function.params)
+        pieces = Pieces(out, self.sample, exact_sizes=self.dialect.exact_sizes)
+        for binding in planned.function.bindings:
+            if binding.op == CHUNKED:
+                pieces.write(self.windows(binding.origin))
+            else:
+                out.bindings.append(binding)
+        return replace(self.module.main, bindings=out.bindings, results=planned.function.results)
+
+
+def operator_name(binding: Binding) -> str:
+    return binding.op.rpartition(".")[0]
+
+
+def _viewed_operand(binding: Binding) -> int | None:
+    """Tracing has seen which calls of `reshape`, `to` and their like return a view."""
+    if operator_name(binding) in tables.VIEWS:
+        return 0
+    if binding.origin is None or calls.TARGET in binding.attrs:
+        return None
+    results = fake_values.leaves(binding.origin.value)
+    given = binding.origin.operand_values[: len(binding.operands)]
+    shared = (
+        i for i, x in enumerate(given) if any(fake_values.share_storage(r, x) for r in results)
+    )
+    return next(shared, None)
+
+
+def _main_device(function: Function, sample: Sample) -> str:
+    written: Counter[str] = Counter()
+    for var in (var for binding in function.bindings for var in binding.defines()):
+        written[layouts.device(var.type).partition(":")[0]] += sample.nbytes(var)
+    return max(filter(None, written), key=written.__getitem__, default="cpu")

@@ -1,0 +1,142 @@
+"""Pieces and recomputed values as calls of subgraphs, which Inductor does not fuse across."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.dialects.aten.building import Builder, Number
+from tensorcse.dialects.aten.pieces import Pieces, Windows, constant, shape_of
+from tensorcse.importers.fx import RETURNS
+from tensorcse.ir import sizes
+from tensorcse.ir.axes import Cut, Region
+from tensorcse.ir.program import Atom, Binding, Body, Function, Opaque, Slot, Var
+from tensorcse.ir.sizes import Size
+from tensorcse.plan.sample import Sample
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+_GPU_ALIGNMENT = 16  # elements; a subgraph assumes that its inputs are aligned like the first ones
+
+
+class Subgraphs(Pieces):
+    """All pieces of a region share one compiled body."""
+
+    def __init__(
+        self, out: Builder, sample: Sample, function: Function, *, may_relayout: bool
+    ) -> None:
+        super().__init__(out, sample, exact_sizes=True)
+        self._params = set(function.params)
+        self._symbols = [param for param in function.params if param.type.contents]
+        self._bodies: dict[Hashable, Function] = {}
+        self._may_relayout = may_relayout and all(map(self._can_restore, function.results))
+        self._relaid = False
+
+    def _can_restore(self, atom: Atom) -> bool:
+        layout = atom.type.layout
+        if not isinstance(layout, layouts.Strided):
+            return layout == layouts.NUMBER
+        return 0 not in layout.strides and all(map(self.out.can_compute, layout.strides))
+
+    def _is_channels_last(self, region: Region, atom: Atom) -> bool:
+        """Inductor keeps images so around convolutions, whatever tracing says."""
+        convolves = any(m.op.rpartition(".")[0] in tables.CONVOLUTIONS for m in region.members)
+        chosen = self._may_relayout and convolves and len(shape_of(atom)) == len(_CHANNELS_LAST)
+        self._relaid |= chosen
+        return chosen
+
+    def source(self, windows: Windows, atom: Atom, cut: Cut | None) -> Var:
+        source = super().source(windows, atom, cut)
+        if (
+            cut is None
+            or source in self._params
+            or not self._is_channels_last(windows.region, atom)
+        ):
+            return source
+        shape = shape_of(source)
+        strides = [
+            sizes.product(shape[a] for a in _CHANNELS_LAST[_CHANNELS_LAST.index(axis) + 1 :])
+            for axis in range(len(shape))
+        ]
+        return self._with_strides(source, strides)
+
+    def result_order(self, region: Region) -> Sequence[int]:
+        is_image = self._is_channels_last(region, region.output)
+        return _CHANNELS_LAST if is_image else super().result_order(region)
+
+    def with_traced_strides(self, results: Sequence[Atom]) -> list[Atom]:
+        restored = {
+            atom: self._with_strides(atom, atom.type.layout.strides)
+            for atom in dict.fromkeys(results)
+            if self._relaid and atom not in self._params and len(shape_of(atom)) > 1
+            if isinstance(atom.type.layout, layouts.Strided)
+        }
+        return [restored.get(atom, atom) for atom in results]
+
+    def _with_strides(self, atom: Atom, strides: Sequence[Size]) -> Var:
+        layout = layouts.Strided(layouts.device(atom.type), tuple(strides), 0)
+        return self.out.call(
+            "prims.inductor_force_stride_order.default",
+            atom.type._replace(layout=layout),
+            input=atom,
+            stride=list(map(self.out.number, strides)),
+        )
+
+    def run(self, windows: Windows, members: Function, lead: Size) -> Var:
+        aligned = tuple(
+            sizes.exact_quotient(layout.offset, _GPU_ALIGNMENT) is not None
+            for param in members.params
+            if isinstance(layout := param.type.layout, layouts.Strided) and layout.device != "cpu"
+        )
+        return self._invoke(members, (windows.region, aligned))
+
+    def store(self, result: Var, piece: Var, axis: int, start: Number) -> Var:
+        """Of the functional ways to write a slice, Inductor does only this one always in place."""
+        rows = self.out.call(
+            "prims.iota.default",
+            length=self.out.extent(piece, axis),
+            start=start,
+            step=1,
+            dtype=constant(torch.int64),
+            device=self._device,
+            requires_grad=False,
+        )
+        indices = [*[None] * axis, rows]
+        return self.out.call("aten.index_put.default", self=result, indices=indices, values=piece)
+
+    def write(self, windows: Windows) -> None:
+        self._device = constant(torch.device(layouts.device(windows.region.output.type)))
+        super().write(windows)
+
+    def isolate(self, binding: Binding, inlined: Mapping[Atom, Binding]) -> None:
+        """Run it in a subgraph, with the `inlined` bindings that lead to it."""
+        needed, pending = {binding}, [binding]
+        while pending:
+            found = {inlined[atom] for atom in pending.pop().uses() if atom in inlined} - needed
+            needed |= found
+            pending += found
+        bindings = [*(b for b in self.out.bindings if b in needed), binding]
+        made = {var for each in bindings for var in each.defines()}
+        read = dict.fromkeys(atom for each in bindings for atom in each.uses() if atom not in made)
+        params = [atom for atom in read if isinstance(atom, Var)]
+        self._invoke(Function(params, bindings, [*binding.defines()]), binding)
+        self.out.bindings[-1].results = binding.results
+
+    def _invoke(self, function: Function, key: Hashable) -> Var:
+        # A subgraph can use only the symbols that it is given.
+        operands = list(dict.fromkeys([*self._symbols, *function.params]))
+        if key not in self._bodies:
+            returned = tuple(map(Slot, range(len(function.results))))
+            attrs = {RETURNS: Opaque(repr(returned), returned)}
+            name = f"pieces_{len(self._bodies)}"
+            self._bodies[key] = replace(function, params=operands, attrs=attrs, name=name)
+        body = self._bodies[key]
+        arguments = [(calls.BODY, 0), body.name, *operands]
+        return self.out.call(
+            "higher_order.invoke_subgraph",
+            function.results[0].type,
+            [Body(body.name, body, ())],
+            **{calls.argument_name(None, i): value for i, value in enumerate(arguments)},
+        )
