@@ -34,12 +34,14 @@ class Tracer:
     """Attributes:
 
     plain_trace: The allocations of a subgraph, which has not been planned.
+    in_sequences: Whether a loop lists its pieces, or else appends each to a copy of the others.
     """
 
     usages: Mapping[Binding, Usage]
     sample: Sample
     look: Look
     plain_trace: Callable[[Function], list[Block]]
+    in_sequences: bool
 
     def trace(self, bindings: Sequence[Binding], results: Sequence[Atom]) -> list[Block]:
         return self._trace(bindings, results, None)
@@ -137,8 +139,17 @@ class Tracer:
         body = self._trace(_with_slices(region, cut), [region.output], region)
         *computing, computed = body
         piece = self.sample.nbytes(region.output) * region.piece // max(region.length, 1)
-        pieces = [Block(piece) for _ in range(region.trips)]
         trace: list[Block] = []
+        if not self.in_sequences:
+            whole, earlier = self.sample.nbytes(region.output), list[Block]()
+            for trip in range(1, region.trips + 1):
+                longer = Block(min(whole, trip * piece))
+                traced = trip <= _TRACED_TRIPS or trip == region.trips
+                trace += [*computing, longer, computed] if traced else [longer]
+                trace += earlier
+                earlier = [longer]
+            return [*trace, *joined, *earlier]
+        pieces = [Block(piece) for _ in range(region.trips)]
         for kept in pieces[:_TRACED_TRIPS]:
             trace += (*computing, kept, computed)
         return [*trace, *pieces[_TRACED_TRIPS:], *joined, *pieces]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable
 
 from tensorcse.cost.roofline import MACHINES
+from tensorcse.dialects.onnx import OnnxDialect
 from tensorcse.ir.program import Atom, Binding, Function, Module
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
 from tensorcse.plan.sample import Sample
@@ -16,6 +17,8 @@ from tensorcse.runtimes.onnxruntime_memory.fusions import find_fusions
 from tensorcse.runtimes.onnxruntime_memory.graph import Graph
 from tensorcse.runtimes.onnxruntime_memory.kernels import folded_bindings, usages_of
 from tensorcse.runtimes.onnxruntime_memory.order import run_order
+
+_LOOPS_CARRY_SEQUENCES = 13  # the opset
 
 
 class OnnxRuntimeModel(Runtime):
@@ -76,8 +79,11 @@ class OnnxRuntimeModel(Runtime):
             return subgraphs[body]
 
         function = planned.function
-        tracer = Tracer(planned.usages, sample, look, plain_trace)
-        return tracer.trace(function.bindings, function.results)
+        assert isinstance(self.module.dialect, OnnxDialect)
+        in_sequences = self.module.dialect.opset >= _LOOPS_CARRY_SEQUENCES
+        tracer = Tracer(planned.usages, sample, look, plain_trace, in_sequences)
+        reserved = Block(planned.reserved)
+        return [reserved, reserved, *tracer.trace(function.bindings, function.results)]
 
     def _as_exported(self, function: Function, sample: Sample) -> Look:
         graph = Graph(function.bindings, function.results)

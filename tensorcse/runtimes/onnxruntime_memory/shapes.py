@@ -168,10 +168,11 @@ def name_sharing(graph: Graph, source: object) -> dict[Atom, Atom]:
         seen = as_in_source(graph.bindings, source)
         for binding in sums:
             terms = list(binding.uses())
-            if is_complete(seen[terms[0]]) and seen[terms[0]] == seen[terms[-1]]:
+            look = seen[terms[0]], terms[0].type.shape
+            if is_complete(look[0]) and look == (seen[terms[-1]], terms[-1].type.shape):
                 # The fused kernel takes in a bias as well, and then looks at what it is added to.
                 biased = (m for term in terms if (m := graph.private_maker(term, "Add")))
                 for term in (*terms, *(atom for maker in biased for atom in maker.uses())):
-                    if isinstance(term, Var) and seen[term] == seen[terms[0]]:
+                    if isinstance(term, Var) and look == (seen[term], term.type.shape):
                         join(term, terms[0])
     return {atom: find(atom) for atom in list(leader)}
