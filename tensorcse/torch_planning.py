@@ -17,8 +17,6 @@ from tensorcse.report import MemoryReport, Report
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.eager_memory import EagerRuntime
 
-_MARGIN = 0.9  # nothing is measured here, so plans aim below the budget
-
 
 class TorchPlanning:
     """Serves one call of a backend or of `optimize`."""
@@ -48,7 +46,7 @@ class TorchPlanning:
         need = runtime.unplanned_memory(original, sample)
         planner = Planner(Problem(module.main, runtime, sample))
         limit = None if self.budget.is_least else self.budget.in_bytes(need)
-        outcome = planner.least() if limit is None else planner.within(limit * _MARGIN)
+        outcome = planner.least() if limit is None else planner.within(limit * runtime.margin)
         if limit is not None and outcome.predicted > limit:
             least = f"{show_bytes(outcome.predicted)} (predicted), which is used"
             self._warnings.append(outcome.shortfall(limit, least))

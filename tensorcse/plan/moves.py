@@ -68,7 +68,8 @@ def chunking_seconds(state: State, region: Region) -> float:
     nbytes, inputs = problem.sample.nbytes, region.inputs()
     times = [state.steps[member].seconds for member in region.members]
     overlap = 2 * region.halo * (trips - 1) / region.length
-    traffic = sum(nbytes(atom) for atom, cut in inputs if cut is None) * (trips - 1)
+    packed = {atom for member in region.members if state.steps[member].heavy for atom in member.uses()}
+    traffic = sum(nbytes(atom) for atom, cut in inputs if cut is None and atom in packed) * (trips - 1)
     traffic += 6 * sum(nbytes(atom) for atom, _ in inputs if state.holding(atom) is Holding.FUSED)
     traffic += 2 * nbytes(region.output)
     if problem.runtime.copies_pieces:
@@ -138,6 +139,8 @@ class _Rescheduling:
     def run(self) -> State:
         state = self._state
         for binding in self._order:
+            if self._runs[binding]:
+                self._forget_fused(binding)
             self._prepare(list(binding.uses()))
             if self._runs[binding]:
                 self._current.clear()
@@ -148,6 +151,18 @@ class _Rescheduling:
         new.moves, new.originals = (*state.moves, self._move), self._originals
         new.extra_seconds = state.extra_seconds + self._seconds
         return new
+
+    def _forget_fused(self, binding: Binding) -> None:
+        """A copy gets its own of what is fused into it, so that a region can take both."""
+        pending, seen = [binding], set[Binding]()
+        while pending:
+            for source in map(self._state.producer, pending.pop().uses()):
+                if source is not None and source not in seen and source not in self._listed:
+                    seen.add(source)
+                    pending.append(source)
+                    self._current.discard(source)
+                    if self._state.steps[source].usage.holding is Holding.FUSED:
+                        self._last_operands.pop(source, None)
 
     def _prepare(self, atoms: list[Atom]) -> None:
         """Bring the unlisted producers of these values up to date."""

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorcse.cost.roofline import Machine
+from tensorcse.ir.axes import Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.ir.sizes import Size
 from tensorcse.plan.sample import Sample
 
 
@@ -66,6 +68,7 @@ class Runtime(ABC):
     machine: Machine
     copies_pieces = True
     """Whether slices are copies, and all pieces of a result exist while they are joined."""
+    most_pieces = 256
     merges_twins = False
     """Whether it merges operators that are spelled alike by itself."""
 
@@ -94,6 +97,18 @@ class Runtime(ABC):
     def reservations(self, working_memory: int) -> list[int]:
         """First allocations that may leave its allocator with less waste than it has now."""
         return []
+
+    def may_repeat(self, binding: Binding) -> bool:
+        """Whether it gives the same results when it is run again elsewhere, or in pieces."""
+        return True
+
+    def overwritable(self, region: Region) -> list[Atom]:
+        """The inputs that it stores the output into, piece by piece, if nothing reads them later."""
+        return []
+
+    def least_rows(self, length: Size) -> int:
+        """In a piece of an axis of that length, counted in units of the region's alignment."""
+        return 1
 
     def may_slice(self, atom: Atom) -> bool:
         """Whether a region may read it, or return it, piece by piece."""

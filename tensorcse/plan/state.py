@@ -174,7 +174,13 @@ class State:
         inner += copies * sum(nbytes(atom) for atom, cut in inputs if cut is not None)
         # A fused value that a region reads has to be written out after all.
         unfused = sum(nbytes(atom) for atom, _ in inputs if self.holding(atom) is Holding.FUSED)
-        output = nbytes(region.output)
+        spare = (
+            self.buffers.get(atom, ())
+            for atom in self.problem.runtime.overwritable(region)
+            if self.holding(atom) is Holding.OWN
+        )
+        in_place = any(self.ends[buffer] <= last for buffers in spare for buffer in buffers)
+        output = 0 if in_place else nbytes(region.output)
         return Footprint(
             first, live, held, inner, output + unfused, output * (1 + copies) + unfused
         )
@@ -187,7 +193,7 @@ class State:
         for slot in gone:
             self.slots[slot] = None
         self.slots[last] = binding = region.as_binding()
-        self.steps[binding] = Step(self.steps[region.members[-1]].label, Usage(), 0.0)
+        self.steps[binding] = Step(self.steps[region.members[-1]].label, Usage(), 0.0, False)
         for buffer in self.buffers_of(region.cuts):
             if buffer.value in region.cuts and buffer.value is not region.output:
                 del self.ends[buffer]

@@ -11,7 +11,8 @@ import torch
 from tensorcse.cost.roofline import MACHINES
 from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
-from tensorcse.dialects.aten.pieces import Pieces, Windows, shape_of
+from tensorcse.dialects.aten.pieces import Pieces, Window, shape_of, windows
+from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.sizes import Size
@@ -25,7 +26,7 @@ _COPY_UNLESS_CONTIGUOUS = tables.names(
     "aten",
     "_log_softmax _softmax layer_norm linear log_softmax matmul native_layer_norm softmax",
 )
-_ATTENTION_BLOCK = 256 * 512 * 4  # the scores that each thread of the CPU kernel holds
+_KEYS_PER_BLOCK = 512  # in the attention kernel for CPUs
 
 
 class EagerRuntime(Runtime):
@@ -33,6 +34,9 @@ class EagerRuntime(Runtime):
 
     name = "PyTorch"
     copies_pieces = False
+    margin = 0.98
+    """The share of a budget that plans aim at, since nothing is measured."""
+    most_pieces = 128  # each is written out
 
     def __init__(self, module: Module, sample: Sample) -> None:
         super().__init__(module, _main_device(module.main, sample))
@@ -42,7 +46,49 @@ class EagerRuntime(Runtime):
         self._sizes = Builder(module.main.params)
 
     def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
-        return {binding: self.usage(binding) for binding in function.bindings}
+        usages = {binding: self.usage(binding) for binding in function.bindings}
+        for place, binding in enumerate(function.bindings):
+            if binding.op == CHUNKED and (atom := self._spare_input(function, place)):
+                usages[binding] = usages[binding]._replace(base=binding.operands.index(atom))
+        return usages
+
+    def overwritable(self, region: Region) -> list[Atom]:
+        output, inputs = region.output, region.inputs()
+        if region.halo or self.least_rows(shape_of(output)[region.axis]) > 1:
+            return []
+        reads = Counter(atom for atom, _ in inputs)
+        own = region.cuts[output]
+        return [a for a, cut in inputs if (a.type, cut, reads[a]) == (output.type, own, 1)]
+
+    def _spare_input(self, function: Function, place: int) -> Atom | None:
+        """An input of the region at `place` that nothing reads after it, in any valid order."""
+        chunked = function.bindings[place]
+        if not (candidates := self.overwritable(chunked.origin)):
+            return None
+        needed, ancestors = set(chunked.uses()), {chunked}
+        for binding in reversed(function.bindings[:place]):
+            if not needed.isdisjoint(binding.defines()):
+                ancestors.add(binding)
+                needed.update(binding.uses())
+        for atom in candidates:
+            sharers: set[Atom] = set()
+            for binding in function.bindings:
+                if atom in binding.defines() and self.may_overwrite(binding, chunked.origin):
+                    sharers.add(atom)
+                elif not sharers.isdisjoint(binding.uses()):
+                    if binding not in ancestors:
+                        break
+                    if binding.op != CHUNKED and sharers & {*self.dialect.aliases(binding)}:
+                        sharers.update(binding.defines())
+            else:
+                if sharers & {*chunked.uses()} == {atom} and sharers.isdisjoint(function.results):
+                    return atom
+        return None
+
+    def may_overwrite(self, producer: Binding, region: Region) -> bool:
+        """Whether its results surely have storage of their own."""
+        is_fresh = producer.op.startswith(tables.BUILT_IN) and not self.dialect.aliases(producer)
+        return is_fresh or producer.op == CHUNKED
 
     def usage(self, binding: Binding) -> Usage:
         if binding.op == CHUNKED:
@@ -77,9 +123,10 @@ class EagerRuntime(Runtime):
         masks = sum(4 * self.sample.nbytes(atom) for atom in rest if atom.type.dtype == "bool")
         if len(rows) != 3:  # no fused kernel takes it
             return masks + 2 * scores
-        return masks + (self.device == "cpu") * torch.get_num_threads() * min(
-            scores, _ATTENTION_BLOCK
-        )
+        if self.device != "cpu":
+            return masks
+        block = 256 if rows[-1] >= 768 else 64 if rows[-1] >= 192 else 32  # rows for each thread
+        return masks + torch.get_num_threads() * min(scores, 4 * block * _KEYS_PER_BLOCK)
 
     def is_contiguous(self, atom: Atom) -> bool:
         shape = self.sample.shape(atom)
@@ -93,12 +140,12 @@ class EagerRuntime(Runtime):
         return State.initial(Problem(function, self, self.sample)).peak
 
     def _piece_memory(self, region: Region) -> int:
-        windows = self.windows(region)
+        window = self._windows(region)[0]
         inputs = {
-            (atom, cut): Var(atom.type if cut is None else windows.piece_type(atom, cut))
+            (atom, cut): Var(atom.type if cut is None else window.piece_type(atom, cut))
             for atom, cut in region.inputs()
         }
-        members = windows.members(inputs, Builder(self.module.main.params))
+        members = window.members(inputs, Builder(self.module.main.params))
         with_gaps = {
             var
             for (_, cut), var in inputs.items()
@@ -117,22 +164,24 @@ class EagerRuntime(Runtime):
         """PyTorch compiles a size of 1 apart from all others."""
         return 1 if isinstance(length, int) and self.dialect.exact_sizes else 2
 
-    def windows(self, region: Region) -> Windows:
-        return Windows(region, self.least_rows(shape_of(region.output)[region.axis]))
+    def _windows(self, region: Region, *, disjoint: bool = False) -> list[Window]:
+        least = self.least_rows(shape_of(region.output)[region.axis])
+        return windows(region, least, disjoint=disjoint)
+
+    def write_region(self, binding: Binding, usage: Usage, pieces: Pieces) -> None:
+        overwritten = None if usage.base is None else binding.operands[usage.base]
+        pieces.write(self._windows(binding.origin, disjoint=overwritten is not None), overwritten)
 
     def realize(self, planned: Planned) -> Function:
         out = Builder(planned.function.params)
         pieces = Pieces(out, self.sample, exact_sizes=self.dialect.exact_sizes)
+        usages = self.usages(planned.function, self.sample)
         for binding in planned.function.bindings:
             if binding.op == CHUNKED:
-                pieces.write(self.windows(binding.origin))
+                self.write_region(binding, usages[binding], pieces)
             else:
                 out.bindings.append(binding)
         return replace(self.module.main, bindings=out.bindings, results=planned.function.results)
-
-
-def operator_name(binding: Binding) -> str:
-    return binding.op.rpartition(".")[0]
 
 
 def _viewed_operand(binding: Binding) -> int | None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.building import Builder
-from tensorcse.ir.axes import CHUNKED
+from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
-from tensorcse.runtimes.eager_memory import EagerRuntime, operator_name
-from tensorcse.runtimes.inductor_pieces import Subgraphs
+from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.dialects.aten.calls import operator_name
+from tensorcse.runtimes.inductor_pieces import Subgraphs, convolves
 
 _INLINED = tables.FILLS | tables.names("prims", "iota rev")
 _INLINED |= tables.names(
@@ -32,6 +32,7 @@ _FUSION_DISTANCE = 64  # in kernels
 
 class InductorRuntime(EagerRuntime):
     name = "Inductor"
+    margin = 0.92
     _isolated: frozenset[Binding] = frozenset()
 
     def order(self, function: Function) -> list[Binding]:
@@ -149,28 +150,33 @@ class InductorRuntime(EagerRuntime):
         schema = self.dialect.schemas[binding.op]
         return schema is not None and (tables.is_pointwise(schema) or schema.name in _INLINED)
 
+    def may_overwrite(self, producer: Binding, region: Region) -> bool:
+        """Only the image that a region made is known to have the layout that Inductor prefers."""
+        if convolves(region):
+            return producer.op == CHUNKED
+        return super().may_overwrite(producer, region)
+
     def working_memory(self, planned: Planned, sample: Sample) -> int:
-        self._isolated = frozenset(self._kept_apart(planned))
+        self._isolated = self._kept_apart(planned)
         try:
             return self.peak(planned.function)
         finally:
             self._isolated = frozenset()
 
-    def _kept_apart(self, planned: Planned) -> Iterator[Binding]:
+    def _kept_apart(self, planned: Planned) -> frozenset[Binding]:
         """The copies that Inductor would compute in one kernel with their originals."""
-        for binding in planned.function.bindings:
-            if binding in planned.recomputed and self._is_formula(binding):
-                if planned.usages[binding].holding is Holding.OWN:
-                    yield binding
+        copies = planned.recomputed & set(planned.function.bindings)
+        stored = (each for each in copies if planned.usages[each].holding is Holding.OWN)
+        return frozenset(filter(self._is_formula, stored))
 
     def realize(self, planned: Planned) -> Function:
         function, out = planned.function, Builder(planned.function.params)
         subgraphs = Subgraphs(out, self.sample, function, may_relayout=self.dialect.exact_strides)
-        apart = set(self._kept_apart(planned))
+        apart, usages = self._kept_apart(planned), self.usages(function, self.sample)
         inlined: dict[Atom, Binding] = {}
         for binding in function.bindings:
             if binding.op == CHUNKED:
-                subgraphs.write(self.windows(binding.origin))
+                self.write_region(binding, usages[binding], subgraphs)
             elif binding in apart:
                 subgraphs.isolate(binding, inlined)
             else:

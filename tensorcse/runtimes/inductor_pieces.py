@@ -9,7 +9,7 @@ import torch
 
 from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
-from tensorcse.dialects.aten.pieces import Pieces, Windows, constant, shape_of
+from tensorcse.dialects.aten.pieces import Pieces, Window, constant, shape_of
 from tensorcse.importers.fx import RETURNS
 from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut, Region
@@ -42,24 +42,27 @@ class Subgraphs(Pieces):
 
     def _is_channels_last(self, region: Region, atom: Atom) -> bool:
         """Inductor keeps images so around convolutions, whatever tracing says."""
-        convolves = any(m.op.rpartition(".")[0] in tables.CONVOLUTIONS for m in region.members)
-        chosen = self._may_relayout and convolves and len(shape_of(atom)) == len(_CHANNELS_LAST)
+        chosen = (
+            self._may_relayout and convolves(region) and len(shape_of(atom)) == len(_CHANNELS_LAST)
+        )
         self._relaid |= chosen
         return chosen
 
-    def source(self, windows: Windows, atom: Atom, cut: Cut | None) -> Var:
-        source = super().source(windows, atom, cut)
-        if (
-            cut is None
-            or source in self._params
-            or not self._is_channels_last(windows.region, atom)
+    def source(self, region: Region, atom: Atom, cut: Cut | None) -> Var:
+        """Slices are views only if the whole is in memory, and with the strides that they expect."""
+        source = super().source(region, atom, cut)
+        if cut is None or source in self._params:
+            return source
+        traced = layouts.memory_order(source.type, self.sample.size)
+        shape = shape_of(source)
+        strides = layouts.dense_strides(shape, traced)
+        assert isinstance(layout := source.type.layout, layouts.Strided)
+        if any(
+            a != b and size != 1 for a, b, size in zip(strides, layout.strides, shape, strict=True)
         ):
             return source
-        shape = shape_of(source)
-        strides = [
-            sizes.product(shape[a] for a in _CHANNELS_LAST[_CHANNELS_LAST.index(axis) + 1 :])
-            for axis in range(len(shape))
-        ]
+        if self._is_channels_last(region, source):
+            strides = layouts.dense_strides(shape, _CHANNELS_LAST)
         return self._with_strides(source, strides)
 
     def result_order(self, region: Region) -> Sequence[int]:
@@ -84,13 +87,15 @@ class Subgraphs(Pieces):
             stride=list(map(self.out.number, strides)),
         )
 
-    def run(self, windows: Windows, members: Function, lead: Size) -> Var:
+    def run(self, window: Window, members: Function, result: Var | None) -> Var:
+        assert result is not None
+        members.params.append(result)  # unread, but makes the piece wait until the last is stored
         aligned = tuple(
             sizes.exact_quotient(layout.offset, _GPU_ALIGNMENT) is not None
             for param in members.params
             if isinstance(layout := param.type.layout, layouts.Strided) and layout.device != "cpu"
         )
-        return self._invoke(members, (windows.region, aligned))
+        return self._invoke(members, (window.region, window.trimmed, aligned))
 
     def store(self, result: Var, piece: Var, axis: int, start: Number) -> Var:
         """Of the functional ways to write a slice, Inductor does only this one always in place."""
@@ -100,15 +105,13 @@ class Subgraphs(Pieces):
             start=start,
             step=1,
             dtype=constant(torch.int64),
-            device=self._device,
+            device=constant(torch.device(layouts.device(result.type))),
             requires_grad=False,
         )
         indices = [*[None] * axis, rows]
-        return self.out.call("aten.index_put.default", self=result, indices=indices, values=piece)
-
-    def write(self, windows: Windows) -> None:
-        self._device = constant(torch.device(layouts.device(windows.region.output.type)))
-        super().write(windows)
+        return self.out.call(
+            "aten.index_put.default", result.type, self=result, indices=indices, values=piece
+        )
 
     def isolate(self, binding: Binding, inlined: Mapping[Atom, Binding]) -> None:
         """Run it in a subgraph, with the `inlined` bindings that lead to it."""
@@ -140,3 +143,7 @@ class Subgraphs(Pieces):
             [Body(body.name, body, ())],
             **{calls.argument_name(None, i): value for i, value in enumerate(arguments)},
         )
+
+
+def convolves(region: Region) -> bool:
+    return any(calls.operator_name(member) in tables.CONVOLUTIONS for member in region.members)

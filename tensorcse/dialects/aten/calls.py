@@ -37,6 +37,11 @@ class Schemas(dict[str, Schema | None]):
         return self[op]
 
 
+def operator_name(binding: Binding) -> str:
+    """The same for all overloads, such as "aten.add"."""
+    return binding.op.rpartition(".")[0]
+
+
 def argument_name(schema: Schema | None, position: int) -> str:
     return schema.parameters[position].name if schema else f"arg{position}"
 

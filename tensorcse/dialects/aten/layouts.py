@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensorcse.ir import sizes
@@ -30,6 +30,12 @@ def integer(value: Size | None) -> Type:
 
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(sizes.product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
+    """`order` lists the axes from the outermost in memory to the innermost."""
+    strides = contiguous_strides(tuple(shape[axis] for axis in order))
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
 
 
 def is_contiguous(type: Type) -> bool:

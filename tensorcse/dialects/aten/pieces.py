@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from tensorcse.dialects.aten import layouts, tables
+from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
 from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut, Region
@@ -20,22 +20,34 @@ from tensorcse.plan.sample import Sample
 Input = tuple[Atom, Cut | None]
 
 
-class Windows:
-    """Equally long runs of output rows, which cover the output at every size.
+def windows(region: Region, least_units: int, *, disjoint: bool = False) -> list[Window]:
+    """A fixed number of equally long windows, which cover the output at every size.
 
-    Their number is fixed. The last is moved back to fit, and on a short axis they coincide, so
-    none is ever empty. `trimmed` and `leads` count in units of the region's alignment.
+    The last is moved back to fit, and on a short axis they coincide, so none is ever empty.
+    With `disjoint`, which needs a static length and no halo, the last is shorter instead.
+    """
+    units = sizes.floordiv(shape_of(region.output)[region.axis] - 2 * region.halo, region.alignment)
+    step = sizes.maximum(sizes.floordiv(units + region.trips - 1, region.trips), least_units)
+    trimmed = sizes.maximum(units - step, 0)
+    inner = (sizes.minimum(step * trip, trimmed) for trip in range(1, region.trips - 1))
+    found = [Window(region, lead, trimmed) for lead in dict.fromkeys([0, *inner, trimmed])]
+    if disjoint and len(found) > 1:
+        found[-1] = Window(region, found[-2].lead + step, found[-2].lead + step)
+    return found
+
+
+@dataclass
+class Window:
+    """A run of output rows. Both figures count in units of the region's alignment.
+
+    Attributes:
+        lead: What is left out before it.
+        trimmed: What is left out at both ends together.
     """
 
-    def __init__(self, region: Region, least_units: int) -> None:
-        self.region = region
-        units = sizes.floordiv(
-            shape_of(region.output)[region.axis] - 2 * region.halo, region.alignment
-        )
-        step = sizes.maximum(sizes.floordiv(units + region.trips - 1, region.trips), least_units)
-        self.trimmed = sizes.maximum(units - step, 0)
-        inner = (sizes.minimum(step * trip, self.trimmed) for trip in range(1, region.trips - 1))
-        self.leads = list(dict.fromkeys([0, *inner, self.trimmed]))
+    region: Region
+    lead: Size
+    trimmed: Size
 
     def rows(self, units: Size, cut: Cut) -> Size:
         return units * int(cut.scale * self.region.alignment) * cut.outer
@@ -68,7 +80,7 @@ class Windows:
         return Function(params, bindings, [values[region.output, region.cuts[region.output]]])
 
     def _resized(self, binding: Binding, cut: Cut, out: Builder) -> Binding:
-        name, attrs = binding.op.rpartition(".")[0], dict(binding.attrs)
+        name, attrs = calls.operator_name(binding), dict(binding.attrs)
         if name not in tables.SIZED:
             return binding
         stated = list(attrs.pop("size", None) or attrs.pop("shape"))
@@ -92,20 +104,30 @@ class Pieces:
     def __init__(self, out: Builder, sample: Sample, *, exact_sizes: bool) -> None:
         self.out, self.sample, self._exact_sizes = out, sample, exact_sizes
 
-    def write(self, windows: Windows) -> None:
-        out, region = self.out, windows.region
-        sources = {(atom, cut): self.source(windows, atom, cut) for atom, cut in region.inputs()}
-        result = None
-        for lead in windows.leads:
+    def write(self, windows: Sequence[Window], overwritten: Atom | None) -> None:
+        """The result takes the storage of the input `overwritten`, if there is one."""
+        out, region = self.out, windows[0].region
+        sources = {
+            (atom, cut): self.source(region, atom, None if atom is overwritten else cut)
+            for atom, cut in region.inputs()
+        }
+        reused = overwritten and (overwritten, region.cuts[region.output])
+        result = sources[reused] if reused else None
+        if result is None and self._exact_sizes:
+            result = self._allocate(region, region.output, 0)
+        for window in windows:
+            if reused and result:
+                sources[reused] = result
             inputs = {
-                (atom, cut): source if cut is None else self._slice(windows, source, cut, lead)
+                (atom, cut): source if cut is None else self._slice(window, source, cut)
                 for (atom, cut), source in sources.items()
             }
-            piece = self.run(windows, windows.members(inputs, out), lead)
-            start = out.number(lead * region.alignment)
+            piece = self.run(window, window.members(inputs, out), result)
+            start = out.number(window.lead * region.alignment)
             if result is None:
-                result = self._allocate(windows, piece)
-            elif region.halo:  # the wrong rows at its other end are overwritten by the next piece
+                result = self._allocate(region, piece, window.trimmed * region.alignment)
+            # The wrong rows at its other end are overwritten by the next piece.
+            if region.halo and window is not windows[0]:
                 piece = out.call(_SLICE, self=piece, dim=region.axis, start=region.halo)
                 start = out.add(start, region.halo)
             result = self.store(result, piece, region.axis, start)
@@ -113,11 +135,11 @@ class Pieces:
         out.call("aten.alias.default", self=result)
         out.bindings[-1].results = [region.output]
 
-    def source(self, windows: Windows, atom: Atom, cut: Cut | None) -> Var:
+    def source(self, region: Region, atom: Atom, cut: Cut | None) -> Var:
         assert isinstance(atom, Var)
         return atom
 
-    def run(self, windows: Windows, members: Function, lead: Size) -> Var:
+    def run(self, window: Window, members: Function, result: Var | None) -> Var:
         self.out.bindings += members.bindings
         assert isinstance(members.results[0], Var)
         return members.results[0]
@@ -136,29 +158,27 @@ class Pieces:
             return self.out.number(shape_of(tensor)[axis])
         return self.out.extent(tensor, axis)
 
-    def _slice(self, windows: Windows, source: Var, cut: Cut, lead: Size) -> Var:
-        out, type = self.out, windows.piece_type(source, cut)
-        start = out.number(windows.rows(lead, cut))
-        trail = out.number(windows.rows(lead - windows.trimmed, cut))
+    def _slice(self, window: Window, source: Var, cut: Cut) -> Var:
+        out, type = self.out, window.piece_type(source, cut)
+        start = out.number(window.rows(window.lead, cut))
+        trail = out.number(window.rows(window.lead - window.trimmed, cut))
         end = out.add(self._extent(source, cut.axis), trail)
         if isinstance(layout := type.layout, layouts.Strided):
-            offset = layout.offset + windows.rows(lead, cut) * layout.strides[cut.axis]
+            offset = layout.offset + window.rows(window.lead, cut) * layout.strides[cut.axis]
             type = type._replace(layout=layout._replace(offset=offset))
         return out.call(_SLICE, type, self=source, dim=cut.axis, start=start, end=end)
 
-    def _allocate(self, windows: Windows, piece: Var) -> Var:
-        out, region = self.out, windows.region
-        sized = region.output if self._exact_sizes else piece
-        shape = [self._extent(sized, axis) for axis in range(len(shape_of(piece)))]
-        if sized is piece:
-            trimmed = out.number(windows.trimmed * region.alignment)
-            shape[region.axis] = out.add(shape[region.axis], trimmed)
+    def _allocate(self, region: Region, like: Var, more_rows: Size) -> Var:
+        out = self.out
+        shape = [self._extent(like, axis) for axis in range(len(shape_of(like)))]
+        shape[region.axis] = out.add(shape[region.axis], out.number(more_rows))
         return out.call(
             "aten.empty_strided.default",
+            region.output.type,
             size=shape,
             stride=out.dense_strides(shape, self.result_order(region)),
-            dtype=constant(getattr(torch, str(piece.type.dtype))),
-            device=constant(torch.device(layouts.device(piece.type))),
+            dtype=constant(getattr(torch, str(like.type.dtype))),
+            device=constant(torch.device(layouts.device(like.type))),
         )
 
 
