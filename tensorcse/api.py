@@ -47,9 +47,13 @@ def optimize(
     save_plan: PathLike | None = None,
 ) -> tuple[Path, Report]: ...
 @overload
-def optimize(model: ExportedProgram) -> tuple[ExportedProgram, Report]: ...
+def optimize(
+    model: ExportedProgram, *, memory_budget: str | int | None = None
+) -> tuple[ExportedProgram, Report]: ...
 @overload
-def optimize(model: GraphModule, example_inputs: Sequence[Any]) -> tuple[GraphModule, Report]: ...
+def optimize(
+    model: GraphModule, example_inputs: Sequence[Any], *, memory_budget: str | int | None = None
+) -> tuple[GraphModule, Report]: ...
 def optimize(
     model: Any,
     example_inputs: Sequence[Any] | None = None,
@@ -79,7 +83,7 @@ def optimize(
     Raises:
         InputError: The model or an argument cannot be used.
         CheckError: The result did not match the original. Nothing was written.
-        BudgetError: No plan meets the budget. Nothing was written.
+        BudgetError: No plan for an ONNX model meets the budget. Nothing was written.
     """
     budget = None if memory_budget is None else Budget.parse(memory_budget)
     is_graph_module = _is_instance(model, "torch.fx", "GraphModule")
@@ -106,10 +110,10 @@ def optimize(
     from tensorcse import torch_api
 
     if not is_graph_module:
-        return torch_api.optimize_exported(model)
+        return torch_api.optimize_exported(model, memory_budget)
     if example_inputs is None:
         raise InputError("a GraphModule needs example inputs: optimize(module, (x, y))")
-    return torch_api.optimize_graph_module(model, example_inputs)
+    return torch_api.optimize_graph_module(model, example_inputs, memory_budget)
 
 
 def _path(path: PathLike | None) -> Path | None:
