@@ -65,7 +65,7 @@ def optimize_onnx(
     else:
         report = optimize_module(module, memory.plan)
         with _naming(path):
-            result = export_onnx(module)
+            result = export_onnx(module, as_run_order=memory.sets_order)
     report.notes += memory.notes
     if path is not None:
         report.bytes_before = sum(file.stat().st_size for file in (path, *original.data_files))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -19,8 +20,12 @@ from tensorcse.report import MemoryReport
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes import measuring
 
-_MAX_ATTEMPTS = 8
-_NOISE_SHARE, _NOISE_BYTES = 0.01, 256 << 10  # so that measuring again still finds it within
+_MAX_ATTEMPTS, _LEANEST_MEASURED = 6, 3
+_NOISE_SHARE = 0.015  # so that measuring again still finds it within
+
+
+def machine_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class Scale:
@@ -31,10 +36,9 @@ class Scale:
 
     def original(self, model: OnnxModel, path: Path | None, predicted: int) -> int | None:
         """None if it does not fit in this machine."""
-        machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         with runnable(model, path) as file:
             try:
-                if predicted < 0.8 * machine_bytes:
+                if predicted < 0.8 * machine_bytes():
                     self._loaded, working = measuring.working_memory(file, self._feeds)
                     return working
             except measuring.OutOfMemoryError:
@@ -64,25 +68,31 @@ def meet_budget(
     on_step("planning")
     planner = Planner(problem)
     limit = budget.in_bytes(original)
-    safe = aim = limit * (1 - _NOISE_SHARE) - min(_NOISE_BYTES, limit * _NOISE_SHARE)
-    tried: dict[object, tuple[Outcome, float]] = {}
-    for attempt in range(_MAX_ATTEMPTS):
-        last = budget.is_least or attempt == _MAX_ATTEMPTS - 1
-        outcome = planner.least() if last else planner.within(aim)
-        if outcome.state.moves not in tried:
-            on_step(f"measuring plan {len(tried) + 1}")
+    safe = aim = limit / (1 + _NOISE_SHARE)
+    needs: dict[Outcome, float] = {}
+
+    def need(outcome: Outcome) -> float:
+        if outcome not in needs:
+            on_step(f"measuring plan {len(needs) + 1}")
             weighed = scale.candidate(problem.export(outcome.state)) if scale else outcome.predicted
-            tried[outcome.state.moves] = outcome, float("inf") if weighed is None else weighed
-        _, need = tried[outcome.state.moves]
-        if need <= safe or (budget.is_least and need < float("inf")):
-            report = outcome.report(None if budget.is_least else limit, original)
-            report.optimized, report.optimized_measured = int(need), scale is not None
-            return outcome, report
-        if last or outcome.predicted > aim:
+            needs[outcome] = math.inf if weighed is None else weighed
+        return needs[outcome]
+
+    for _ in range(0 if budget.is_least else _MAX_ATTEMPTS):
+        best = planner.within(aim)
+        if need(best) <= safe or best.predicted > aim:
             break
-        aim = outcome.predicted * min(0.95, max(0.5, 0.97 * safe / need))
-    outcome, need = min(tried.values(), key=lambda pair: pair[1])
-    if need == float("inf"):
-        raise BudgetError(outcome.shortfall(limit, "more than this machine has"))
-    how = "measured" if scale else "predicted"
-    raise BudgetError(outcome.shortfall(limit, f"{show_bytes(int(need))} ({how})"))
+        aim = best.predicted * min(0.97, max(0.5, safe / need(best)))
+    if min(needs.values(), default=math.inf) > safe:
+        candidates = [*planner.leanest()[:_LEANEST_MEASURED], planner.unplanned, *needs]
+        enough = max(safe, 1.02 * min(map(need, candidates)) * budget.is_least)
+        best = min(candidates, key=lambda o: (max(need(o), enough), o.state.extra_seconds))
+    if need(best) == math.inf:
+        raise BudgetError(best.shortfall(limit, "more than this machine has"))
+    if need(best) > safe and not budget.is_least:
+        least = show_bytes(int(need(best) * (1 + _NOISE_SHARE)))
+        how = "measured, with room for noise" if scale else "predicted"
+        raise BudgetError(best.shortfall(limit, f"{least} ({how})"))
+    report = best.report(None if budget.is_least else limit, original)
+    report.optimized, report.optimized_measured = int(need(best)), scale is not None
+    return best, report

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorcse import onnx_planning
 from tensorcse.check.signature import Feeds, load_feeds, require_shapes, signature_of
 from tensorcse.dialects.onnx.assumptions import input_sizes
 from tensorcse.dialects.onnx.fences import FENCE_MARK
@@ -16,8 +15,11 @@ from tensorcse.dialects.onnx.loops import LOOP_MARK
 from tensorcse.errors import BudgetError, InputError
 from tensorcse.ir.program import Function, Module
 from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.onnx_planning import OnnxProblem, keep_apart, sample_of
 from tensorcse.plan import no_harm, stored
-from tensorcse.plan.planner import Outcome
+from tensorcse.plan.planner import Outcome, Planner
+from tensorcse.plan.problem import Problem
+from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.report import MemoryReport, Report
 from tensorcse.report.text import show_bytes
@@ -43,7 +45,7 @@ class MemoryJob:
         self._module, self._model, self._path = module, model, path
         self._options, self._on_step = options, on_step
         self._scratch = None if output is None else output.parent
-        self._original_fits = True
+        self._original_fits, self.sets_order = True, False
         self.notes: list[str] = []
         if options.budget is not None and options.plan is not None:
             raise InputError("a saved plan has its own memory need; leave the budget out")
@@ -63,6 +65,8 @@ class MemoryJob:
         self.chosen = stored.Plan(stored.fingerprint(module.main) if wanted else "", {}, ())
         self._replayed = None if options.plan is None else self._load(options.plan)
         self._feeds = self._sample_feeds()
+        if self._replayed and self._replayed.for_budget and self._feeds is None:
+            raise InputError(f"{options.plan}: the plan does not fit this model's inputs")
 
     def _load(self, path: Path) -> stored.Plan:
         plan = stored.load(path)
@@ -75,7 +79,7 @@ class MemoryJob:
         shapes = self._asked if self._replayed is None else self._replayed.input_shapes
         if self._given is not None and not shapes:
             return self._given
-        if not shapes and self._options.budget is None:
+        if not shapes and self._options.budget is None and self._replayed is None:
             return None
         from tensorcse.check.samples import sample_feeds
 
@@ -119,31 +123,46 @@ class MemoryJob:
 
     def plan(self, original: Function) -> MemoryReport | None:
         module, shapes = self._module, self._shapes()
-        if self._options.budget is None and not (self._replayed and self._replayed.for_budget):
-            sized = shapes if self._feeds is not None else None
-            state = onnx_planning.keep_apart(module, original, sized)
-            self.chosen = replace(self.chosen, input_shapes=sized or {})
-            if state is not None and (count := len(state.planned().recomputed)):
-                self.notes.append(
-                    f"{count} repeats were kept apart, since sharing would cost memory."
-                )
-            return None
-        runtime, sample = OnnxRuntime(module), onnx_planning.sample_of(module, shapes)
-        predicted = runtime.unplanned_memory(no_harm.as_run(original, runtime), sample)
-        problem = onnx_planning.OnnxProblem(module, shapes, self._feeds if can_measure() else None)
-        if self._replayed is not None:
+        runtime, sample = (
+            OnnxRuntime(module),
+            None if self._feeds is None else sample_of(module, shapes),
+        )
+        predicted = (
+            runtime.unplanned_memory(no_harm.as_run(original, runtime), sample) if sample else 0
+        )
+        self.chosen = replace(self.chosen, input_shapes=shapes if sample else {})
+        replaying = self._replayed is not None and self._replayed.for_budget
+        if self._options.budget is None and not replaying:
+            state = keep_apart(runtime, original, sample)
+            if sample is None or _predict(state, runtime, sample) <= no_harm.allowance(predicted):
+                self._keep_apart(state)
+                return None
+        problem = OnnxProblem(module, shapes, self._feeds if can_measure() else None)
+        if problem.depends_on_data:  # sizes that the original's own types leave open
+            predicted = Outcome.of(State.initial(problem)).predicted
+        if self._replayed is not None and replaying:
             state = self._replayed.replay(problem)
-            need = problem.runtime.working_memory(state.planned(), problem.sample)
-            report = Outcome(state, need, need).report(None, predicted)
+            report = Outcome.of(state).report(None, predicted)
+        elif self._options.budget is None:
+            outcome = Planner(problem).within(no_harm.allowance(predicted))
+            state, report = outcome.state, outcome.report(None, predicted)
         else:
             state, report = self._meet_budget(problem, predicted)
-        self.chosen = replace(self.chosen, input_shapes=shapes, moves=state.moves, for_budget=True)
-        module.main = problem.runtime.realize(state.planned())
+        self.chosen = replace(self.chosen, moves=state.moves, for_budget=True)
+        self._realize(state)
         return report
 
-    def _meet_budget(
-        self, problem: onnx_planning.OnnxProblem, predicted: int
-    ) -> tuple[State, MemoryReport]:
+    def _keep_apart(self, state: State | None) -> None:
+        if state is not None:
+            self._realize(state)
+            if count := len(state.planned().recomputed):
+                self.notes.append(f"{count} repeats were kept apart: sharing would cost memory.")
+
+    def _realize(self, state: State) -> None:
+        self._module.main = state.problem.runtime.realize(state.planned())
+        self.sets_order = True
+
+    def _meet_budget(self, problem: OnnxProblem, predicted: int) -> tuple[State, MemoryReport]:
         from tensorcse.onnx_budget import Scale, meet_budget
 
         assert self._options.budget is not None
@@ -178,3 +197,9 @@ class MemoryJob:
             return
         checker = Checker(self._model, self._path, None, {}, self._on_step, large=False)
         report.checked = checker.run(result, staged)
+
+
+def _predict(state: State | None, runtime: OnnxRuntime, sample: Sample) -> int:
+    return Outcome.of(
+        state or State.initial(Problem(runtime.module.main, runtime, sample))
+    ).predicted

@@ -12,7 +12,7 @@ from tensorcse.dialects.onnx.assumptions import Assumptions, input_sizes
 from tensorcse.dialects.onnx.code import Code
 from tensorcse.exporters.onnx import export_onnx
 from tensorcse.ir import sizes
-from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Var
+from tensorcse.ir.program import Atom, Binding, Body, Function, Module
 from tensorcse.ir.sizes import Factor
 from tensorcse.ir.types import UNKNOWN
 from tensorcse.onnx_files import writing
@@ -36,18 +36,16 @@ def sample_of(module: Module, shapes: Shapes) -> Sample:
     return Sample({f: shapes[param.name][axis] for f, (param, axis) in input_sizes(module).items()})
 
 
-def keep_apart(module: Module, original: Function, shapes: Shapes | None) -> State | None:
-    """Undo the sharing that would do harm at these shapes, or without them at large ones."""
-    runtime, axes = OnnxRuntime(module), input_sizes(module)
-    exact = shapes is not None or not axes
-    samples = [
+def keep_apart(runtime: OnnxRuntime, original: Function, sample: Sample | None) -> State | None:
+    """Undo the sharing that would do harm at the sample, or without one at large sizes."""
+    axes = input_sizes(runtime.module)
+    if sample is not None or not axes:
+        return no_harm.keep_apart(original, runtime, sample or Sample({}), search=True)
+    guesses = (
         Sample({f: pair[min(a, 1)] for f, (_, a) in axes.items()}) for pair in _NOMINAL_SIZES
-    ]
-    for sample in [sample_of(module, shapes or {})] if exact else samples:
-        if (state := no_harm.keep_apart(original, runtime, sample, search=exact)) is not None:
-            module.main = runtime.realize(state.planned())
-            return state
-    return None
+    )
+    states = (no_harm.keep_apart(original, runtime, guess, search=False) for guess in guesses)
+    return next(filter(None, states), None)
 
 
 class OnnxProblem(Problem):
@@ -56,14 +54,16 @@ class OnnxProblem(Problem):
     def __init__(self, module: Module, shapes: Shapes, feeds: Mapping[str, Any] | None) -> None:
         """`feeds` serve to find the sizes that depend on data."""
         assumptions = Assumptions(module, shapes)
-        if feeds is not None:
-            assumptions.values.update(_sizes_from_data(module, assumptions.values, feeds))
+        found = {} if feeds is None else _sizes_from_data(module, assumptions.values, feeds)
+        assumptions.values.update(found)
+        self.depends_on_data = bool(found)
         sample = Sample(assumptions.values)
         _read_sizes_from_inputs(module.main, assumptions, sample)
         super().__init__(module.main, OnnxRuntime(module, assumptions), sample)
 
     def export(self, state: State) -> OnnxModel:
-        return export_onnx(replace(self.runtime.module, main=self.runtime.realize(state.planned())))
+        main = self.runtime.realize(state.planned())
+        return export_onnx(replace(self.runtime.module, main=main), as_run_order=True)
 
 
 def _read_sizes_from_inputs(main: Function, assumptions: Assumptions, sample: Sample) -> None:

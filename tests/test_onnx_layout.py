@@ -74,3 +74,13 @@ def test_an_expand_goes_where_its_user_broadcasts(other, expands):
         y = Sub(wide, {other})
     }}"""
     assert same_results(parse(text), [(4, 3), (3,)], [(0, 3), (3,)])["Expand"] == expands
+
+
+def test_an_expand_to_a_size_that_is_proven_zero():
+    text = """g (float[N,1] x, float[M] other) => (float[N,?] y) <int64[1] zero = {0}> {
+        nothing = Slice(other, zero, zero)
+        size = Shape(nothing)
+        wide = Expand(x, size)
+        y = Neg(wide)
+    }"""
+    assert "Shape" not in same_results(parse(text), [(3, 1), (5,)])

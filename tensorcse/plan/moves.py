@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -17,6 +18,7 @@ from tensorcse.plan.runtime import Holding
 from tensorcse.plan.state import State
 
 _LOOP_KERNELS = 12  # for the bounds of a piece, and for storing it
+_LINE_BYTES = 64
 _MISFIT = "the plan does not fit this model"
 
 
@@ -68,8 +70,12 @@ def chunking_seconds(state: State, region: Region) -> float:
     nbytes, inputs = problem.sample.nbytes, region.inputs()
     times = [state.steps[member].seconds for member in region.members]
     overlap = 2 * region.halo * (trips - 1) / region.length
-    packed = {atom for member in region.members if state.steps[member].heavy for atom in member.uses()}
-    traffic = sum(nbytes(atom) for atom, cut in inputs if cut is None and atom in packed) * (trips - 1)
+    packed = {
+        atom for member in region.members if state.steps[member].heavy for atom in member.uses()
+    }
+    traffic = sum(nbytes(atom) for atom, cut in inputs if cut is None and atom in packed) * (
+        trips - 1
+    )
     traffic += 6 * sum(nbytes(atom) for atom, _ in inputs if state.holding(atom) is Holding.FUSED)
     traffic += 2 * nbytes(region.output)
     if problem.runtime.copies_pieces:
@@ -79,7 +85,17 @@ def chunking_seconds(state: State, region: Region) -> float:
         launches * problem.cost.seconds(0, 0)
         + problem.cost.seconds(0, traffic)
         + overlap * sum(times)
+        + sum(_scattering(state, region, member) for member in region.members)
     )
+
+
+def _scattering(state: State, region: Region, member: Binding) -> float:
+    """A kernel that writes runs shorter than a cache line pays for whole lines."""
+    sample, result = state.problem.sample, member.defines()[0]
+    rows = math.prod(sample.shape(result)[: region.cuts[result].axis])
+    run = max(sample.nbytes(result) / max(rows, 1), 1)
+    slowdown = max(1, _LINE_BYTES / (run * region.share)) / max(1, _LINE_BYTES / run)
+    return state.steps[member].seconds * (slowdown - 1)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,10 @@ ALLOWED_BYTES, ALLOWED_SHARE = 32 << 20, 0.05
 _MAX_RECOMPUTED_VALUES = 8
 
 
+def allowance(original: int) -> float:
+    return original + max(ALLOWED_BYTES, ALLOWED_SHARE * original)
+
+
 def as_run(original: Function, runtime: Runtime) -> Function:
     """The original, less the twins that the runtime merges anyway."""
     if not runtime.merges_twins:
@@ -61,7 +65,7 @@ def keep_apart(
     if state.peak <= ALLOWED_BYTES:
         return None
     before = State.initial(Problem(as_run(original, runtime), runtime, sample))
-    target = before.peak + max(ALLOWED_BYTES, ALLOWED_SHARE * before.peak)
+    target = allowance(before.peak)
     if state.peak <= target:
         return None
     found = [state]

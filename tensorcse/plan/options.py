@@ -19,7 +19,6 @@ from tensorcse.plan.state import Buffer, Bytes, State
 
 _LOOKAHEAD = 64  # kernels after the crowded slot at which a region may end
 _ENDS, _STARTS = 8, 6
-_MAX_TRIPS = 256
 _SMALLEST_SHARE_OF_TARGET = 1 / 16  # smaller pieces would cost time and free next to nothing
 _LONGEST_CHAIN = 48
 
@@ -69,13 +68,22 @@ def _ends(state: State, slot: int, to_the_end: bool) -> list[int]:
         if binding is None or len(binding.defines()) != 1:
             return False
         step = state.steps[binding]
-        return step.repeatable and step.usage.holding is Holding.OWN
+        own = step.repeatable and step.usage.holding is Holding.OWN
+        return own and state.problem.runtime.may_slice(binding.defines()[0])
+
+    def made(end: int) -> int:
+        return state.problem.sample.nbytes(_binding(state, end).defines()[0])
 
     def leanest(slots: range, count: int) -> list[int]:
         near = [end for end, _ in zip(filter(can_end, slots), range(_LOOKAHEAD), strict=False)]
         lows = np.minimum.accumulate(state.held[near])
         records = [end for i, end in enumerate(near) if i == 0 or lows[i] < lows[i - 1]]
-        return [*records[:count], *sorted(near, key=state.held.__getitem__)[:count]]
+        waists = [end for end in near if state.held[end] <= 1.05 * made(end)]
+        return [
+            *records[:count],
+            *waists[:count],
+            *sorted(near, key=state.held.__getitem__)[:count],
+        ]
 
     ends = leanest(range(slot, len(state.slots)), _ENDS)
     if to_the_end:
@@ -104,7 +112,11 @@ def _chunking(state: State, region: Region, slot: int, target: float) -> Option 
     room = target - footprint.live[-1] - footprint.fixed
     room = max(room, footprint.joining - footprint.fixed, target * _SMALLEST_SHARE_OF_TARGET)
     rows = room / max(footprint.inner, 1) * region.length - 2 * region.halo
-    rows = max(rows, region.halo, region.length / _MAX_TRIPS)
+    runtime, length = state.problem.runtime, (region.output.type.shape or ())[region.axis]
+    least = runtime.least_rows(length) * region.alignment
+    if least >= region.length:
+        return None
+    rows = max(rows, region.halo, least, region.length / runtime.most_pieces)
     units, step = math.ceil(region.length / region.alignment), region.alignment
     trips = max(2, math.ceil(units / max(1, int(rows // step))))
     region = replace(region, piece=math.ceil(units / trips) * step)
@@ -157,7 +169,7 @@ def _chain(
     state: State, buffer: Buffer, sources: dict[int, list[int]], cheap_only: bool
 ) -> list[int]:
     """The fewest kernels that make the buffer again from far less than its own size."""
-    problem, end = state.problem, state.ends[buffer]
+    end = state.ends[buffer]
 
     def kept_longer(slot: int) -> int:
         buffers = state.buffers_of(_binding(state, slot).defines())
@@ -171,7 +183,7 @@ def _chain(
         returned = any(len(state.slots) in state.users.get(var, ()) for var in binding.defines())
         if not step.repeatable or step.pinned or returned:
             break
-        if cheap_only and problem.dialect.flops(binding, problem.sample.shape):
+        if cheap_only and step.heavy:
             break
         chain.append(slot)
         leaves = (leaves | set(sources[slot])) - set(chain)

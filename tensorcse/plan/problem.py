@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
 
 from tensorcse.cost.roofline import CostModel
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.dialect import Permit, permits
 from tensorcse.ir.program import Binding, Function
 from tensorcse.ir.storage import Storages
 from tensorcse.plan.runtime import Holding, Runtime, Usage
 from tensorcse.plan.sample import Sample
+
+
+class Passage(NamedTuple):
+    """How a cut of a binding's results passes to its operands. Margins are in output rows."""
+
+    cuts: tuple[Cut | None, ...]
+    margins: Sequence[Fraction | int]
+    widest: Fraction | int
+    alignment: int
 
 
 @dataclass(slots=True)
@@ -19,17 +32,21 @@ class Step:
 
     Attributes:
         label: Names it in a stored plan.
+        heavy: It is a product or a convolution.
         repeatable: It may run again, whole or in pieces.
         pinned: It has an effect or reads what one changes, so it keeps its place among those.
         blocks: Nothing may be delayed past it.
+        passages: What has been worked out so far, by the identity of a cut in `Problem.cuts`.
     """
 
     label: str
     usage: Usage
     seconds: float
+    heavy: bool
     repeatable: bool = False
     pinned: bool = False
     blocks: bool = False
+    passages: dict[int, Passage | None] = field(default_factory=dict)
 
 
 class Problem:
@@ -43,6 +60,7 @@ class Problem:
         storages = Storages(dialect) if dialect.observable_storage else None
         if storages:
             storages.scan(self.function)
+        self.cuts: dict[Cut, Cut] = {}  # one object for each, since fractions are slow to hash
         self.steps: dict[Binding, Step] = {}
         names: Counter[str] = Counter()
         cache: dict[object, Permit] = {}
@@ -51,20 +69,20 @@ class Problem:
             names[name] += 1
             label = name if names[name] == 1 else f"{name}#{names[name]}"
             usage = usages[binding]
-            step = self.steps[binding] = Step(label, usage, self._seconds(binding, usage))
+            flops = dialect.flops(binding, sample.shape)
+            seconds = self._seconds(binding, flops) if usage.holding is Holding.OWN else 0.0
+            step = self.steps[binding] = Step(label, usage, seconds, flops > 0)
             allowed = permits(dialect, binding, cache)
             step.repeatable = Permit.DUPLICATE in allowed and not binding.bodies
+            step.repeatable &= runtime.may_repeat(binding)
             step.pinned = Permit.DUPLICATE not in allowed
             if storages:
                 step.pinned |= not storages.is_stable(binding)
                 step.repeatable &= not any(map(storages.is_written, binding.defines()))
                 step.blocks = bool(dialect.writes(binding)) or dialect.is_barrier(binding)
 
-    def _seconds(self, binding: Binding, usage: Usage) -> float:
-        if usage.holding is not Holding.OWN:
-            return 0.0
+    def _seconds(self, binding: Binding, flops: float) -> float:
         written = sum(map(self.sample.nbytes, binding.defines()))
-        flops = self.dialect.flops(binding, self.sample.shape)
         read = (self.sample.nbytes(atom) for atom in binding.uses())
         # A lookup in a large table reads little of it.
         traffic = sum(read if flops else (min(nbytes, 8 * written) for nbytes in read))

@@ -12,6 +12,7 @@ from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut, Follow, Region
 from tensorcse.ir.program import Atom, Binding, Var
 from tensorcse.ir.types import Shape
+from tensorcse.plan.problem import Passage, Problem
 from tensorcse.plan.runtime import Holding
 from tensorcse.plan.state import State
 
@@ -29,12 +30,12 @@ class Growth:
         self._cuts: dict[Atom, Cut] = {}
         self._operand_cuts: dict[Binding, tuple[Cut | None, ...]] = {}
         self._reads: dict[Atom, list[Cut | None]] = defaultdict(list)
-        self._margins: dict[Atom, Fraction] = defaultdict(Fraction)  # in rows of the output
-        self._limits: list[tuple[Fraction, int]] = [(Fraction(0), 1)]  # halo and alignment so far
+        self._margins: dict[Atom, Fraction | int] = {}  # in rows of the output
+        self._limits: list[tuple[Fraction | int, int]] = [(0, 1)]  # halo and alignment so far
         self._unsliceable: set[Atom] = set()
         self._pending = [-state.place[output]]
         self._queued = set(self._pending)
-        self._first_cut = Cut(axis)
+        self._first_cut = state.problem.cuts.setdefault(Cut(axis), Cut(axis))
         self._input_bytes = 0
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
@@ -74,31 +75,33 @@ class Growth:
             return False
         results = binding.defines()
         cut = self._common_cut(results) if self._members else self._first_cut
-        follows = None if cut is None else state.problem.dialect.follows(binding, cut.axis)
-        if cut is None or follows is None:
+        if cut is None:
             return False
-        operand_cuts = []
-        for atom, follow in zip(binding.operands, follows, strict=True):
-            operand_cuts.append(atom and follow and _through(follow, cut, atom, results[0]) or None)
-            if atom and follow and operand_cuts[-1] is None:
-                return False
-        own = max(self._margins[var] for var in results)
+        if id(cut) not in step.passages:
+            step.passages[id(cut)] = _passage(state.problem, binding, cut)
+        if (passage := step.passages[id(cut)]) is None:
+            return False
         halo, alignment = self._limits[-1]
-        needs = [
-            (atom, operand, own + follow.margin / operand.scale)
-            for atom, follow, operand in zip(binding.operands, follows, operand_cuts, strict=True)
-            if atom and follow and operand
-        ]
-        halo = max([halo, *(margin for *_, margin in needs)])
-        alignment = math.lcm(alignment, *(operand.scale.denominator for _, operand, _ in needs))
-        if 2 * (halo + alignment) > self._length + 2 * (not halo):
-            return False
-        for atom, operand, margin in needs:
-            self._margins[atom] = max(self._margins[atom], margin)
-            if operand.outer != 1 or not state.problem.runtime.may_slice(atom):
-                self._unsliceable.add(atom)
+        own = max(self._margins.get(var, 0) for var in results)
+        own = own and math.ceil(own * cut.scale) / cut.scale  # part of a row takes all of it
+        if own or passage.widest or passage.alignment > 1:
+            halo, alignment = (
+                max(halo, own + passage.widest),
+                math.lcm(alignment, passage.alignment),
+            )
+            if 2 * (halo + alignment) > self._length + 2 * (not halo):
+                return False
+        may_slice = state.problem.runtime.may_slice
+        for atom, operand, margin in zip(
+            binding.operands, passage.cuts, passage.margins, strict=True
+        ):
+            if atom is not None and operand is not None:
+                if own or margin:
+                    self._margins[atom] = max(self._margins.get(atom, 0), own + margin)
+                if operand.outer != 1 or not may_slice(atom):
+                    self._unsliceable.add(atom)
         self._limits.append((halo, alignment))
-        self._record(binding, cut, tuple(operand_cuts))
+        self._record(binding, cut, passage.cuts)
         return True
 
     def _record(self, binding: Binding, cut: Cut, operand_cuts: tuple[Cut | None, ...]) -> None:
@@ -121,8 +124,27 @@ class Growth:
     def _common_cut(self, results: list[Var]) -> Cut | None:
         if any(len(self._reads[var]) != len(self._state.users.get(var, ())) for var in results):
             return None
-        cuts = {cut for var in results for cut in self._reads[var]}
-        return cuts.pop() if len(cuts) == 1 else None
+        first, *others = (cut for var in results for cut in self._reads[var])
+        return first if all(cut is first for cut in others) else None
+
+
+def _passage(problem: Problem, binding: Binding, cut: Cut) -> Passage | None:
+    follows = problem.dialect.follows(binding, cut.axis)
+    if follows is None:
+        return None
+    cuts: list[Cut | None] = []
+    margins: list[Fraction | int] = []
+    for atom, follow in zip(binding.operands, follows, strict=True):
+        if atom is None or follow is None:
+            cuts.append(None)
+            margins.append(0)
+        elif (operand := _through(follow, cut, atom, binding.defines()[0])) is None:
+            return None
+        else:
+            cuts.append(problem.cuts.setdefault(operand, operand))
+            margins.append(follow.margin and follow.margin / operand.scale)
+    alignment = math.lcm(*(operand.scale.denominator for operand in cuts if operand))
+    return Passage(tuple(cuts), margins, max(margins, default=0), alignment)
 
 
 def _through(follow: Follow, cut: Cut, operand: Atom, result: Var) -> Cut | None:

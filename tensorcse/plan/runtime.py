@@ -50,7 +50,8 @@ class Planned:
         usages: For every binding and every member of a region, at the whole size.
         recomputed: The bindings that repeat an earlier one, which the runtime must not merge.
         originals: For each of their results, the value that it repeats.
-        reserved: The bytes to allocate and free before anything else runs.
+        reserved: The bytes to allocate and free before anything else runs, in a way that keeps
+            the allocator from planning ahead.
     """
 
     function: Function

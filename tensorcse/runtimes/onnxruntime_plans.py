@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from tensorcse.dialects.onnx import OnnxDialect, axes, fences, loops
+from tensorcse.dialects.onnx import OnnxDialect, fences, loops
 from tensorcse.dialects.onnx.assumptions import Assumptions
 from tensorcse.dialects.onnx.code import Code
 from tensorcse.dialects.onnx.protos import DTYPE_CODES
@@ -17,7 +18,9 @@ from tensorcse.passes.lifting import rewire
 from tensorcse.plan.runtime import Holding, Planned
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes.onnxruntime_memory import OnnxRuntimeModel
+from tensorcse.runtimes.onnxruntime_memory.model import enclosure
 
+_SMALLEST_RESERVATION = 1 << 20  # the arena's first region
 _RESERVE_DOWN_TO = 3  # inputs this many times smaller than the sample fit without a reservation
 
 
@@ -29,21 +32,32 @@ class OnnxRuntime(OnnxRuntimeModel):
     def __init__(self, module: Module, assumptions: Assumptions | None = None) -> None:
         super().__init__(module, "cpu")
         self.assumptions = assumptions
-        self._dequantized = {
-            var for b in module.main.bindings if b.op == "DequantizeLinear" for var in b.defines()
-        }
+        self._quantized: set[Atom] = set()  # just dequantized, or about to be quantized
+        for binding in module.main.bindings:
+            if binding.op == "DequantizeLinear":
+                self._quantized.update(binding.defines())
+            elif binding.op == "QuantizeLinear":
+                self._quantized.update(list(binding.uses())[:1])
+
+    def may_repeat(self, binding: Binding) -> bool:
+        """Which quantized kernels are fused depends on their neighbours, and changes results."""
+        return self._quantized.isdisjoint([*binding.uses(), *binding.defines()])
 
     def may_slice(self, atom: Atom) -> bool:
-        """A quantized kernel is fused only with a DequantizeLinear right before it."""
-        return atom not in self._dequantized and atom.type.dtype is not None
+        return atom.type.dtype is not None
 
     def reservations(self, working_memory: int) -> list[int]:
-        """The arena rounds a region up to a power of two, and keeps it for all later runs."""
+        """Any reservation encloses the run in a loop, so one byte asks for nothing but that.
+
+        The arena rounds a region up to a power of two, and keeps it for all later runs.
+        """
         assert isinstance(self.module.dialect, OnnxDialect)
-        if self.module.dialect.opset < axes.OLDEST_OPSET:
+        typed = self.assumptions and all(type.dtype for type in self.assumptions.proven.values())
+        # A loop within the enclosing one gets a pattern after all, unless it carries a sequence.
+        if self.module.dialect.opset < loops.LOOPS_CARRY_SEQUENCES or self._quantized or not typed:
             return []
-        top = working_memory.bit_length()
-        return [(1 << bits) + 1 for bits in range(max(top - 3, 20), top)]
+        sizes = ((1 << working_memory.bit_length() >> halvings) + 1 for halvings in (3, 2, 1))
+        return [1, *(nbytes for nbytes in sizes if nbytes >= _SMALLEST_RESERVATION)]
 
     def realize(self, planned: Planned) -> Function:
         return _Writer(self.module, planned, self.assumptions).function()
@@ -58,14 +72,32 @@ class _Writer:
         self._assumptions = assumptions
         self._code = Code(assumptions.sources if assumptions else {})
         self._values: dict[Atom, Atom] = {}
-        self._producers: dict[Atom | None, Binding] = {}
         self._latest: Atom | None = None
 
     def function(self) -> Function:
         planned = self._planned
-        if planned.reserved:
-            self._reserve_first()
-        for binding in planned.function.bindings:
+        inside, outside = (
+            enclosure(planned) if planned.reserved else ([], planned.function.bindings)
+        )
+        resident = (
+            [b for b in outside if planned.usages[b].holding is Holding.RESIDENT] if inside else []
+        )
+        self._write_all(resident)
+        if inside:
+            self._write_enclosed(
+                inside, [*(x for b in outside for x in b.uses()), *planned.function.results]
+            )
+        self._write_all(
+            [b for b in outside if not inside or planned.usages[b].holding is not Holding.RESIDENT]
+        )
+        returned = [self._value(atom) for atom in planned.function.results]
+        function = replace(self._module.main, bindings=self._code.bindings, results=returned)
+        remove_dead_code(function, self._dialect, {})
+        return function
+
+    def _write_all(self, bindings: Iterable[Binding]) -> None:
+        planned = self._planned
+        for binding in bindings:
             results = [
                 var and Var(self._proven(var), var.name, var.origin) for var in binding.results
             ]
@@ -73,36 +105,38 @@ class _Writer:
                 self._write_loop(binding.origin, results[0] or Var())
             else:
                 self._write(binding, results)
-            for old, new in zip(binding.results, results, strict=True):
-                if old is not None and new is not None:
-                    self._values[old], self._producers[old] = new, binding
-                    own = planned.usages[binding].holding is Holding.OWN
-                    if (
-                        own
-                        and new.type.shape
-                        and new.type.contents is None
-                        and binding not in planned.recomputed
-                    ):
-                        self._latest = new
-        returned = [self._value(atom) for atom in planned.function.results]
-        function = replace(self._module.main, bindings=self._code.bindings, results=returned)
-        remove_dead_code(function, self._dialect, {})
-        return function
+            self._values.update(
+                (a, b) for a, b in zip(binding.results, results, strict=True) if a and b
+            )
+            if planned.usages[binding].holding is Holding.OWN and binding not in planned.recomputed:
+                tensors = (
+                    var for var in results if var and var.type.shape and not var.type.contents
+                )
+                self._latest = next(tensors, self._latest)
 
-    def _reserve_first(self) -> None:
-        """Every input waits for the reservation, which small inputs do without."""
+    def _write_enclosed(self, inside: list[Binding], read_after: list[Atom]) -> None:
         assert self._assumptions is not None
-        code, sample = self._code, Sample(self._assumptions.values)
-        params = [param for param in self._module.main.params if fences.can_fence(param)]
-        elements = sum(sizes.product(self._proven(param).shape or ()) for param in params)
-        few = sample.size(elements) // _RESERVE_DOWN_TO
+        outer, self._code = self._code, Code(self._assumptions.sources)
+        self._write_all(inside)
+        written, self._code, self._latest = self._code.bindings, outer, None
+        defined = {var for binding in inside for var in binding.defines()}
+        needed = list(dict.fromkeys(atom for atom in read_after if atom in defined))
+        values = [value for value in map(self._value, needed) if isinstance(value, Var)]
+        results = fences.enclosed(written, values, self._reservation(), outer)
+        self._values.update(zip(needed, results, strict=True))
+
+    def _reservation(self) -> Atom | None:
+        """Small inputs do without it."""
+        assert self._assumptions is not None
+        if self._planned.reserved < _SMALLEST_RESERVATION:
+            return None
+        code, shapes = self._code, (self._proven(p).shape for p in self._module.main.params)
+        elements = sum(sizes.product(shape or ()) for shape in shapes)
+        few = Sample(self._assumptions.values).size(elements) // _RESERVE_DOWN_TO
         wanted = code.emit(
             "Cast", code.emit("Less", few, code.size(elements)), to=DTYPE_CODES["int64"]
         )
-        token = fences.token_after_allocating(self._planned.reserved, wanted, code)
-        for param in params:
-            self._values[param] = fenced = fences.fenced(param, token, code)
-            fenced.type = self._proven(param)
+        return fences.token_after_allocating(self._planned.reserved, wanted, code)
 
     def _value(self, atom: Atom) -> Atom:
         return self._values.get(atom, atom)
@@ -126,8 +160,6 @@ class _Writer:
     def _write_loop(self, region: Region, result: Var) -> None:
         assert self._assumptions is not None
         sample = Sample(self._assumptions.values)
-        read = (self._producers.get(atom) for atom, _ in region.inputs())
-        dequantizing = list(dict.fromkeys(b for b in read if b and b.op == "DequantizeLinear"))
         loop = loops.RegionLoop(region, self._code, self._value, self._proven, self._dialect.opset)
         guard = self._assumptions.guard(self._code)
-        loop.write(result, guard, lambda atom, axis: sample.shape(atom)[axis], dequantizing)
+        loop.write(result, guard, lambda atom, axis: sample.shape(atom)[axis])

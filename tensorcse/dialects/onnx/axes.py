@@ -80,12 +80,6 @@ def _batch_norm(node: Node, axis: int) -> Follows | None:
     return _unless(node, axis, axis == 1 or bool(training))
 
 
-@_rule("DequantizeLinear", "QuantizeLinear")
-def _quantization(node: Node, axis: int) -> Follows | None:
-    per_tensor = node.shape(1) in ((), (1,))
-    return _unless(node, axis, not per_tensor and (len(node.shape(1)) > 1 or axis == node.axis()))
-
-
 @_rule(*operators.REDUCTIONS, "ArgMax", "ArgMin")
 def _reduction(node: Node, axis: int) -> Follows | None:
     reduced = shapes.reduced_axes(node)

@@ -5,18 +5,18 @@ A token is an empty int64 vector that exists only once something else has run.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx
 
-from tensorcse.dialects.onnx.code import Code, Number, scalar
-from tensorcse.dialects.onnx.loops import LOOP_MARK, loop_signature
+from tensorcse.dialects.onnx.code import Code, Number
+from tensorcse.dialects.onnx.loops import carried_tensor, loop, with_local_weights
 from tensorcse.dialects.onnx.node import known
 from tensorcse.ir.constants import Const
-from tensorcse.ir.program import Atom, Binding, Body, Function, Var
+from tensorcse.ir.program import Atom, Binding, Function, Var
 from tensorcse.ir.types import Type
-from tensorcse.passes.lifting import close
 
 FENCE_MARK = "tensorcse: delays work, to save memory"
-_TOKEN = Type("int64", (0,))
 
 
 def token_after(late: Atom, code: Code, opset: int) -> Atom:
@@ -37,18 +37,31 @@ def token_after_allocating(nbytes: int, wanted: Number, code: Code) -> Atom:
     In a loop, the allocation is neither folded nor made part of the main graph's memory pattern.
     """
     body = Code({})
-    index, going, earlier = Var(name="once"), Var(name="going"), Var(name="token")
-    size = body.emit("Add", index, nbytes)
-    block = body.emit("ConstantOfShape", size, value=Const.of([0], "uint8"))
-    token = body.emit("Cast", body.emit("Slice", block, 0, 0), to=onnx.TensorProto.INT64)
-    function = Function(
-        [index, going, earlier], body.bindings, [body.emit("Identity", going), token]
+    index, result = Var(name="once"), Var(Type("int64"), "reserved")
+    block = body.emit(
+        "ConstantOfShape", body.emit("Add", index, nbytes), value=Const.of([0], "uint8")
     )
-    close(nested := Body("body", function, None, loop_signature(onnx.TensorProto.INT64, False)))
-    operands = code.emit("Reshape", wanted, code.vector()), scalar(True), code.vector()
-    result, mark = Var(_TOKEN, "reserved"), onnx.NodeProto(doc_string=LOOP_MARK)
-    code.bindings.append(Binding("Loop", operands, [result], {}, [nested], mark))
+    token = body.emit("Cast", body.emit("Slice", block, 0, 0), to=onnx.TensorProto.INT64)
+    function = Function([index, Var()], body.bindings, [token])
+    loop(code, code.atom(wanted), function, [carried_tensor(code, result)])
     return result
+
+
+def enclosed(
+    inside: Sequence[Binding], needed: Sequence[Var], token: Atom | None, code: Code
+) -> list[Var]:
+    """Run bindings once in a loop, after the token, and return the `needed` results outside it.
+
+    A body with an input of unknown shape gets no memory pattern, which would double its need.
+    """
+    body = Code({})
+    for binding in inside:
+        body.bindings.append(with_local_weights(binding, body))
+    results = [Var(var.type, var.name) for var in needed]
+    once = code.vector(1) if token is None else code.emit("Concat", 1, token, axis=0)
+    function = Function([Var(name="once"), *(Var() for _ in needed)], body.bindings, list(needed))
+    loop(code, once, function, [carried_tensor(code, result) for result in results])
+    return results
 
 
 def can_fence(value: Atom) -> bool:

@@ -6,12 +6,12 @@ A loop, unlike unrolled copies, has the runtime pack each weight once, and takes
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
 import onnx
-from onnx import helper
+from onnx import TypeProto, helper
 
 from tensorcse.dialects.onnx import axes
 from tensorcse.dialects.onnx.code import Code, Number, scalar
@@ -27,8 +27,7 @@ from tensorcse.ir.types import Type
 from tensorcse.passes.lifting import close
 
 LOOP_MARK = "tensorcse: part of the plan for a memory budget"
-_LOOPS_CARRY_SEQUENCES = 13  # the opset
-_LOCAL_WEIGHTS = ("BatchNormalization", "Conv")
+LOOPS_CARRY_SEQUENCES = 13  # the opset
 _WHOLE = 1 << 40  # a piece longer than any tensor
 
 
@@ -54,11 +53,10 @@ class RegionLoop:
         result: Var,
         guard: Atom | None,
         extent: Callable[[Atom, int], int],
-        inside: list[Binding],
     ) -> None:
         """Where `guard` is false the axis facts may not hold, and there is one piece only.
 
-        `extent` gives sizes at the sample. The bindings `inside` are repeated within the loop.
+        `extent` gives sizes at the sample.
         """
         region, outer, body = self._region, self._outer, self._body
         piece: Number = region.piece
@@ -68,7 +66,7 @@ class RegionLoop:
         trips = outer.at_least(
             outer.emit("Div", outer.add(length, outer.subtract(piece, 1)), piece), 1
         )
-        index, going, earlier = Var(name="piece"), Var(name="going"), Var(name="pieces")
+        index, earlier = Var(name="piece"), Var(name="pieces")
         start = body.emit("Mul", index, piece)
         rest = body.subtract(body.subtract(length, start), piece)
         self._lead = body.at_least(body.subtract(start, region.halo), 0) if region.halo else start
@@ -76,11 +74,6 @@ class RegionLoop:
         if region.halo and region.alignment > 1:
             steps = body.emit("Div", self._trail, region.alignment)
             self._trail = body.multiply(steps, region.alignment)
-        for binding in inside:
-            (old,) = binding.defines()
-            self._pieces[old] = new = Var(self._proven(old), old.name)
-            operands = tuple(atom and self._value(atom) for atom in binding.operands)
-            body.bindings.append(replace(binding, operands=operands, results=[new]))
         for member in region.members:
             self._write_member(member)
         computed = self._pieces[region.output]
@@ -88,25 +81,25 @@ class RegionLoop:
             first = body.subtract(start, self._lead)
             last = body.emit("Where", body.emit("Less", 0, rest), body.add(first, piece), END)
             computed = body.emit("Slice", computed, first, last, region.axis)
-        dtype = DTYPE_CODES[known(result.type.dtype)]
-        in_sequence = self._opset >= _LOOPS_CARRY_SEQUENCES
-        if in_sequence:
-            empty, gathered = outer.emit("SequenceEmpty", dtype=dtype), Var(name="pieces")
-            extended = body.emit("SequenceInsert", earlier, computed)
-        else:
-            empty, gathered = outer.emit("Cast", outer.vector(), to=dtype), result
-            extended = self._appended(index, earlier, computed)
+        if self._opset < LOOPS_CARRY_SEQUENCES:
+            joined = self._appended(index, earlier, computed)
+            function = Function([index, earlier], body.bindings, [joined])
+            loop(outer, outer.atom(trips), function, [carried_tensor(outer, result)])
+            return
+        dtype, pieces = DTYPE_CODES[known(result.type.dtype)], Var(name="pieces")
+        type = helper.make_sequence_type_proto(helper.make_tensor_type_proto(dtype, None))
         function = Function(
-            [index, going, earlier], body.bindings, [body.emit("Identity", going), extended]
+            [index, earlier], body.bindings, [body.emit("SequenceInsert", earlier, computed)]
         )
-        close(nested := Body("body", function, None, loop_signature(dtype, in_sequence)))
-        operands = outer.emit("Reshape", trips, outer.vector()), scalar(True), empty
-        mark = onnx.NodeProto(doc_string=LOOP_MARK)
-        outer.bindings.append(Binding("Loop", operands, [gathered], {}, [nested], mark))
-        if in_sequence:
-            outer.bindings.append(
-                Binding("ConcatFromSequence", (gathered,), [result], {"axis": region.axis})
-            )
+        loop(
+            outer,
+            outer.atom(trips),
+            function,
+            [(outer.emit("SequenceEmpty", dtype=dtype), pieces, type)],
+        )
+        outer.bindings.append(
+            Binding("ConcatFromSequence", (pieces,), [result], {"axis": region.axis})
+        )
 
     def _appended(self, index: Var, earlier: Var, computed: Atom) -> Var:
         """The first piece, or all pieces so far as one tensor."""
@@ -145,20 +138,16 @@ class RegionLoop:
             trimmed = body.multiply(trimmed, self._outer.size(cut.outer))
             at_entry = body.multiply(trimmed, body.vector(*(int(i == entry) for i in range(count))))
             operands[index] = body.emit("Sub", known(operands[index]), at_entry)
-        if member.op in _LOCAL_WEIGHTS:
-            operands = [self._local(atom) if isinstance(atom, Const) else atom for atom in operands]
         results = [var and Var(self._piece_type(var, cut), var.name) for var in member.results]
         self._pieces.update((a, b) for a, b in zip(member.results, results, strict=True) if a and b)
-        body.bindings.append(replace(member, operands=tuple(operands), results=results))
-
-    def _local(self, weight: Const) -> Atom:
-        """ONNX Runtime folds this into the body, the only place where it looks for such weights."""
-        shape = self._body.vector(*known(weight.type.static_shape))
-        return self._body.emit("Reshape", weight, shape, type=weight.type._replace(contents=None))
+        piece = replace(member, operands=tuple(operands), results=results)
+        body.bindings.append(with_local_weights(piece, body))
 
     def _operand(self, atom: Atom, cut: Cut | None) -> Atom:
-        whole = self._pieces.get(atom) or self._value(atom)
-        if cut is None or atom in self._region.cuts:
+        if atom in self._pieces:
+            return self._pieces[atom]
+        whole = self._value(atom)
+        if cut is None:
             return whole
         body = self._body
         stop = body.subtract(
@@ -178,13 +167,48 @@ class RegionLoop:
         return Type(type.dtype, (*type.shape[: cut.axis], length, *type.shape[cut.axis + 1 :]))
 
 
-def loop_signature(dtype: int, in_sequence: bool) -> tuple[int, onnx.GraphProto]:
-    going = helper.make_tensor_value_info("going", onnx.TensorProto.BOOL, [])
-    describe = (
-        helper.make_tensor_sequence_value_info if in_sequence else helper.make_tensor_value_info
+def loop(
+    code: Code, trips: Atom, body: Function, carried: Sequence[tuple[Atom, Var, TypeProto]]
+) -> None:
+    """`body` takes the trip's number and the carried values, and returns the next of those.
+
+    Each carried value is given as its first value, the result that holds its last, and its type.
+    """
+    going, still = Var(name="going"), Var(name="going")
+    body.params.insert(1, going)
+    body.bindings.append(Binding("Identity", (going,), [still]))
+    body.results.insert(0, still)
+    index = helper.make_tensor_value_info("trip", onnx.TensorProto.INT64, [])
+    values = [helper.make_tensor_value_info("going", onnx.TensorProto.BOOL, [])]
+    values += (helper.make_value_info("carried", type) for *_, type in carried)
+    signature = helper.make_graph([], "planned", [index, *values], values)
+    close(nested := Body("body", body, None, (onnx.AttributeProto.GRAPH, signature)))
+    operands = code.emit("Reshape", trips, code.vector()), scalar(True), *(c[0] for c in carried)
+    results: list[Var | None] = [result for _, result, _ in carried]
+    mark = onnx.NodeProto(doc_string=LOOP_MARK)
+    code.bindings.append(Binding("Loop", operands, results, {}, [nested], mark))
+
+
+def carried_tensor(code: Code, result: Var) -> tuple[Atom, Var, TypeProto]:
+    """It starts out empty, and may take any shape."""
+    dtype = DTYPE_CODES[known(result.type.dtype)]
+    return (
+        code.emit("Cast", code.vector(), to=dtype),
+        result,
+        helper.make_tensor_type_proto(dtype, None),
     )
-    pieces = describe("pieces", dtype, None)
-    index = helper.make_tensor_value_info("piece", onnx.TensorProto.INT64, [])
-    return onnx.AttributeProto.GRAPH, helper.make_graph(
-        [], "region", [index, going, pieces], [going, pieces]
-    )
+
+
+def with_local_weights(binding: Binding, body: Code) -> Binding:
+    """ONNX Runtime blocks a convolution only if its weights are in its own graph.
+
+    It folds these reshapes into such weights, without the copies that an initializer would cost.
+    """
+
+    def local(atom: Atom | None) -> Atom | None:
+        if not isinstance(atom, Const) or binding.op not in ("BatchNormalization", "Conv"):
+            return atom
+        shape = body.vector(*known(atom.type.static_shape))
+        return body.emit("Reshape", atom, shape, type=atom.type._replace(contents=None))
+
+    return replace(binding, operands=tuple(map(local, binding.operands)))

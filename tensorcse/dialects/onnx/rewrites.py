@@ -13,6 +13,7 @@ from tensorcse.dialects.onnx.node import Node, Unproven, known
 from tensorcse.dialects.onnx.protos import DTYPE_CODES
 from tensorcse.ir.constants import Const
 from tensorcse.ir.dialect import Emitter
+from tensorcse.ir.forms import Slice
 from tensorcse.ir.program import Atom
 from tensorcse.ir.types import Shape, Type
 
@@ -78,6 +79,19 @@ def constant_expand_target(node: Node, out: Emitter) -> Atom | None:
     if not all(isinstance(size, int) for size in target):
         return None
     return out.emit("Expand", [node.operand(), forms.size_vector(tuple(target), out)])
+
+
+def empty_before_expanding(node: Node, out: Emitter) -> Atom | None:
+    """ONNX Runtime takes an Expand from one to a constant zero for a no-op, and drops it."""
+    if isinstance(node.operand(1), Const):
+        before = node.shape()
+        for axis, size in enumerate(reversed(known(node.result().shape)[-len(before) :]), 1):
+            if size == 0 and before[-axis] != 0:
+                empty = forms.build(
+                    Slice(node.operand(), len(before) - axis, 0, 0), out, node.opset
+                )
+                return out.emit("Expand", [empty, node.operand(1)])
+    return None
 
 
 def _is_all(atom: Atom, value: float) -> bool:
@@ -152,7 +166,7 @@ _BY_OPERATOR: dict[str, tuple[Rewrite, ...]] = {
     "CastLike": (cast_like_known_type,),
     "Conv": (layout_rewrites.padding_in_convolution,),
     "Dropout": (inference_dropout,),
-    "Expand": (constant_expand_target,),
+    "Expand": (constant_expand_target, empty_before_expanding),
     "Neg": (involution,),
     "Not": (involution,),
     "Pad": (no_padding,),

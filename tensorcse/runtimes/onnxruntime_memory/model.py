@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 
 from tensorcse.cost.roofline import MACHINES
 from tensorcse.dialects.onnx import OnnxDialect
+from tensorcse.dialects.onnx.loops import LOOPS_CARRY_SEQUENCES
 from tensorcse.ir.program import Atom, Binding, Function, Module
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
 from tensorcse.plan.sample import Sample
@@ -17,8 +19,6 @@ from tensorcse.runtimes.onnxruntime_memory.fusions import find_fusions
 from tensorcse.runtimes.onnxruntime_memory.graph import Graph
 from tensorcse.runtimes.onnxruntime_memory.kernels import folded_bindings, usages_of
 from tensorcse.runtimes.onnxruntime_memory.order import run_order
-
-_LOOPS_CARRY_SEQUENCES = 13  # the opset
 
 
 class OnnxRuntimeModel(Runtime):
@@ -62,8 +62,14 @@ class OnnxRuntimeModel(Runtime):
 
     def _memory(self, planned: Planned, sample: Sample, look: Look) -> int:
         with_pattern = all(param.type.shape is not None for param in planned.function.params)
-        trace = [Block(planned.reserved)] * 2 + self._trace(planned, sample, look)
-        arena = after_three_runs(trace, with_pattern=with_pattern)
+        trace = self._trace(planned, sample, look)
+        if planned.reserved:  # the enclosing loop copies its results out
+            results = planned.function.results
+            inside = {var for binding in enclosure(planned)[0] for var in binding.defines()}
+            copies = [Block(sample.nbytes(atom)) for atom in results if atom in inside]
+            end = len(trace) - len(results)
+            trace = [Block(planned.reserved)] * 2 + trace[:end] + copies + trace[end:] + copies
+        arena = after_three_runs(trace, with_pattern=with_pattern and not planned.reserved)
         # A device hands out whole regions, whether or not they are written.
         return arena.resident() if self.device == "cpu" else arena.reserved
 
@@ -80,10 +86,9 @@ class OnnxRuntimeModel(Runtime):
 
         function = planned.function
         assert isinstance(self.module.dialect, OnnxDialect)
-        in_sequences = self.module.dialect.opset >= _LOOPS_CARRY_SEQUENCES
+        in_sequences = self.module.dialect.opset >= LOOPS_CARRY_SEQUENCES
         tracer = Tracer(planned.usages, sample, look, plain_trace, in_sequences)
-        reserved = Block(planned.reserved)
-        return [reserved, reserved, *tracer.trace(function.bindings, function.results)]
+        return tracer.trace(function.bindings, function.results)
 
     def _as_exported(self, function: Function, sample: Sample) -> Look:
         graph = Graph(function.bindings, function.results)
@@ -96,6 +101,27 @@ class OnnxRuntimeModel(Runtime):
             return names, atom.type.shape, _element_bytes(atom, sample)
 
         return look
+
+
+def enclosure(planned: Planned) -> tuple[list[Binding], list[Binding]]:
+    """The bindings that run within the enclosing loop, and those that stay outside it.
+
+    Those are the constant ones and the last kernel, whose result would otherwise be copied.
+    """
+    bindings, usages = planned.function.bindings, planned.usages
+    kernels = [i for i, binding in enumerate(bindings) if usages[binding].holding is Holding.OWN]
+    last = kernels[-1] if kernels else 0
+    outside = {
+        b for i, b in enumerate(bindings) if i >= last or usages[b].holding is Holding.RESIDENT
+    }
+    readers = Counter(atom for binding in bindings for atom in binding.uses())
+    read_outside = Counter(atom for binding in bindings[last:] for atom in binding.uses())
+    for binding in reversed(bindings[:last]):
+        only_there = all(read_outside[var] == readers[var] for var in binding.defines())
+        if usages[binding].holding is Holding.FUSED and only_there:
+            outside.add(binding)
+            read_outside.update(binding.uses())
+    return [b for b in bindings if b not in outside], [b for b in bindings if b in outside]
 
 
 def _as_in_source(function: Function, sample: Sample) -> Look:
