@@ -11,7 +11,7 @@ from tensorcse.errors import InputError
 from tensorcse.exporters.fx import export_in_place
 from tensorcse.importers.fx import Runtime, import_graph
 from tensorcse.report import Report
-from tensorcse.runtimes import eager, inductor
+from tensorcse.runtimes import eager, inductor, partitioning
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_memory import InductorRuntime
 from tensorcse.torch_planning import TorchPlanning
@@ -32,6 +32,8 @@ def inductor_backend(
     rest = dict(options or {})
     optimizer = _Optimizer("inductor", rest)
     mode = rest.pop("mode", mode)
+    if optimizer.planning.budget is not None:
+        rest.setdefault("allow_buffer_reuse", False)  # it holds freed buffers until one fits again
     compiled = inductor.compile_graph(
         module,
         inputs,
@@ -91,6 +93,8 @@ class _Optimizer:
         module = import_graph(graph, self._runtime)
         self._reports.append(self.planning.optimize(module, training=module.dialect.differentiated))
         export_in_place(module)
+        if module.dialect.differentiated:
+            partitioning.save_reads_of_overwritten_inputs(graph.graph)
 
     def deliver(self) -> None:
         self.planning.warn()

@@ -46,7 +46,9 @@ class TorchPlanning:
         need = runtime.unplanned_memory(original, sample)
         planner = Planner(Problem(module.main, runtime, sample))
         limit = None if self.budget.is_least else self.budget.in_bytes(need)
-        outcome = planner.least() if limit is None else planner.within(limit * runtime.margin)
+        outcome = (
+            planner.least() if limit is None else planner.within(limit * runtime.margin, exact=True)
+        )
         if limit is not None and outcome.predicted > limit:
             least = f"{show_bytes(outcome.predicted)} (predicted), which is used"
             self._warnings.append(outcome.shortfall(limit, least))

@@ -59,7 +59,9 @@ def import_graph(module: fx.GraphModule, runtime: Runtime) -> Module:
 
 def _is_differentiated(graph: fx.Graph, guarded: bool) -> bool:
     if guarded:
-        return any("partitioner_tag" in node.meta for node in graph.nodes)
+        # Writes to inputs carry other tags, in inference too.
+        tags = {node.meta.get("partitioner_tag") for node in graph.nodes}
+        return not tags.isdisjoint({"is_forward", "is_backward"})
     values = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 

@@ -11,8 +11,8 @@ import torch
 from tensorcse.cost.roofline import MACHINES
 from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
-from tensorcse.dialects.aten.pieces import Pieces, Window, shape_of, windows
 from tensorcse.dialects.aten.calls import operator_name
+from tensorcse.dialects.aten.pieces import Pieces, Window, shape_of, windows
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.sizes import Size
@@ -142,7 +142,10 @@ class EagerRuntime(Runtime):
     def _piece_memory(self, region: Region) -> int:
         window = self._windows(region)[0]
         inputs = {
-            (atom, cut): Var(atom.type if cut is None else window.piece_type(atom, cut))
+            (atom, cut): Var(
+                atom.type if cut is None else window.piece_type(atom, cut),
+                origin=getattr(atom, "origin", None),
+            )
             for atom, cut in region.inputs()
         }
         members = window.members(inputs, Builder(self.module.main.params))

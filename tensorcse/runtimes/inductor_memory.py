@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.building import Builder
+from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.dialect import Permit
-from tensorcse.ir.program import Atom, Binding, Function
+from tensorcse.ir.program import Atom, Binding, Function, Var
+from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
+from tensorcse.plan.state import State
 from tensorcse.runtimes.eager_memory import EagerRuntime
-from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.runtimes.inductor_pieces import Subgraphs, convolves
+
+Buffers = frozenset[Atom]
 
 _INLINED = tables.FILLS | tables.names("prims", "iota rev")
 _INLINED |= tables.names(
@@ -32,7 +36,7 @@ _FUSION_DISTANCE = 64  # in kernels
 
 class InductorRuntime(EagerRuntime):
     name = "Inductor"
-    margin = 0.92
+    margin = 0.95
     _isolated: frozenset[Binding] = frozenset()
 
     def order(self, function: Function) -> list[Binding]:
@@ -98,53 +102,68 @@ class InductorRuntime(EagerRuntime):
     def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
         return self._analyse(function)[0]
 
-    def _analyse(
-        self, function: Function
-    ) -> tuple[dict[Binding, Usage], dict[Binding, frozenset[Atom]]]:
+    def _analyse(self, function: Function) -> tuple[dict[Binding, Usage], dict[Binding, Buffers]]:
         """Also the buffers that each binding reads, through the formulas that it holds."""
         usages = super().usages(function, self.sample)
-        users: dict[Atom, set[Binding]] = defaultdict(set)
+        stored = self._needed_in_memory(function, usages)
+        users = Counter(atom for binding in function.bindings for atom in set(binding.uses()))
+        overwritten = {
+            binding.operands[usage.base]
+            for binding, usage in usages.items()
+            if binding.op == CHUNKED and usage.base is not None
+        }
+        loads: dict[Atom, Buffers] = {}
+        reads: dict[Binding, Buffers] = {}
+        costly: set[Atom] = set()
+        reusable: set[Atom] = set()
+        for binding in function.bindings:
+            tensors = [atom for atom in binding.uses() if self.is_counted(atom.type)]
+            read = reads[binding] = frozenset(x for a in tensors for x in loads.get(a, (a,)))
+            results, name = binding.defines(), operator_name(binding)
+            slow = (self.device == "cpu" and name in _COSTLY_ON_CPU) or bool(costly & {*tensors})
+            if usages[binding].holding is Holding.OWN and self._is_formula(binding):
+                shared = users[results[0]] > 1 and (slow or len(read) > _MOST_READS)
+                if not shared and stored.isdisjoint(results):
+                    usages[binding] = Usage(Holding.FUSED)
+                elif name not in _INLINED:
+                    usages[binding] = Usage(base=self._reused(binding, loads, reusable))
+            if usages[binding].holding in (Holding.FUSED, Holding.VIEW):
+                loads.update(dict.fromkeys(results, read))
+                costly.update(results if slow else ())
+            elif read.isdisjoint(overwritten):  # else the later write counts as one more user
+                reusable.update(results)
+        return usages, reads
+
+    def _needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
+        """What is returned, or read by a kernel that Inductor does not generate."""
         stored = set(function.results)
         for binding in reversed(function.bindings):
-            for atom in binding.uses():
-                users[atom].add(binding)
             if usages[binding].holding is Holding.VIEW:
                 if not stored.isdisjoint(binding.defines()):
                     stored.update(binding.uses())
             elif not (self._is_formula(binding) or operator_name(binding) in _GENERATED):
                 stored.update(binding.uses())
-        loads: dict[Atom, frozenset[Atom]] = {}
-        reads: dict[Binding, frozenset[Atom]] = {}
-        costly: set[Atom] = set()
-        params, nbytes = set(function.params), self.sample.nbytes
-        for binding in function.bindings:
-            tensors = [atom for atom in binding.uses() if self.is_counted(atom.type)]
-            read = reads[binding] = frozenset(x for a in tensors for x in loads.get(a, (a,)))
-            results, usage = binding.defines(), usages[binding]
-            slow = self.device == "cpu" and operator_name(binding) in _COSTLY_ON_CPU
-            slow |= not costly.isdisjoint(tensors)
-            if usage.holding is Holding.OWN and self._is_formula(binding):
-                shared = len(users[results[0]]) > 1 and (slow or len(read) > _MOST_READS)
-                if not shared and stored.isdisjoint(results):
-                    usages[binding] = Usage(Holding.FUSED)
-                else:
-                    size = nbytes(results[0])
-                    alike = (
-                        index
-                        for index, atom in enumerate(binding.operands)
-                        if atom in tensors
-                        and operator_name(binding) not in _INLINED
-                        and any(nbytes(x) == size for x in loads.get(atom, (atom,)))
-                    )
-                    usages[binding] = Usage(base=next(alike, None))
-            elif operator_name(binding) in tables.CONVOLUTIONS and usage.holding is Holding.OWN:
-                source, weight, *_ = binding.uses()
-                copied = nbytes(source) if source in params and self.is_contiguous(source) else 0
-                usages[binding] = Usage(workspace=2 * nbytes(weight) + copied)
-            if usages[binding].holding in (Holding.FUSED, Holding.VIEW):
-                loads.update(dict.fromkeys(results, read))
-                costly.update(results if slow else ())
-        return usages, reads
+        return stored
+
+    def _reused(
+        self, binding: Binding, loads: dict[Atom, Buffers], reusable: set[Atom]
+    ) -> int | None:
+        """The index of an operand that stands on a buffer which the result could take over."""
+        nbytes = self.sample.nbytes
+        for index, atom in enumerate(binding.uses()):
+            buffers = reusable.intersection(loads.get(atom, (atom,)))
+            if nbytes(binding.defines()[0]) in map(nbytes, buffers):
+                return index
+        return None
+
+    def workspace(self, binding: Binding) -> int:
+        if operator_name(binding) not in tables.CONVOLUTIONS:
+            return super().workspace(binding)
+        # Inductor makes images and weights channels-last, and has to copy the caller's for that.
+        source, weight, *_ = binding.uses()
+        is_given = isinstance(source, Var) and getattr(source.origin, "op", "") == "placeholder"
+        copied = self.sample.nbytes(source) if is_given and self.is_contiguous(source) else 0
+        return 2 * self.sample.nbytes(weight) + copied
 
     def _is_formula(self, binding: Binding) -> bool:
         schema = self.dialect.schemas[binding.op]
@@ -155,6 +174,34 @@ class InductorRuntime(EagerRuntime):
         if convolves(region):
             return producer.op == CHUNKED
         return super().may_overwrite(producer, region)
+
+    def unplanned_memory(self, function: Function, sample: Sample) -> int:
+        """Without a budget, Inductor keeps a freed buffer for the next one of its size.
+
+        It does so up to the peak that it expects, which leaves out that kernels work in place.
+        """
+        state = State.initial(Problem(function, self, sample))
+        live, expected = state.live.copy(), state.live * 0
+        for buffer, end in state.ends.items():
+            expected[buffer.start : end + 1] += buffer.nbytes
+        ceiling = expected.max(initial=0)
+        freed: dict[int, list[int]] = defaultdict(list)
+        for buffer in sorted(state.ends, key=lambda buffer: buffer.start):
+            start, nbytes, ends = buffer.start, buffer.nbytes, freed[buffer.nbytes]
+            producer = state.slots[start]
+            assert producer is not None
+            if state.steps[producer].usage.base is not None and start in ends:
+                ends.remove(start)
+            elif operator_name(producer) not in tables.ATTENTION | tables.CONVOLUTIONS:
+                end = max((end for end in ends if end < start), default=start)
+                idle = slice(end + 1, start)
+                if end < start and expected[idle].max(initial=0) + nbytes <= ceiling:
+                    ends.remove(end)
+                    expected[idle] += nbytes
+                    live[idle] += nbytes
+            if operator_name(producer) not in tables.ATTENTION:
+                ends.append(state.ends[buffer])
+        return int(live.max(initial=0))
 
     def working_memory(self, planned: Planned, sample: Sample) -> int:
         self._isolated = self._kept_apart(planned)

@@ -49,14 +49,15 @@ class Subgraphs(Pieces):
         return chosen
 
     def source(self, region: Region, atom: Atom, cut: Cut | None) -> Var:
-        """Slices are views only if the whole is in memory, and with the strides that they expect."""
+        """Slices are views only if the whole is in memory, with the strides that they expect."""
         source = super().source(region, atom, cut)
         if cut is None or source in self._params:
             return source
         traced = layouts.memory_order(source.type, self.sample.size)
         shape = shape_of(source)
         strides = layouts.dense_strides(shape, traced)
-        assert isinstance(layout := source.type.layout, layouts.Strided)
+        layout = source.type.layout
+        assert isinstance(layout, layouts.Strided)
         if any(
             a != b and size != 1 for a, b, size in zip(strides, layout.strides, shape, strict=True)
         ):

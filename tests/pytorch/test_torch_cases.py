@@ -5,8 +5,13 @@ import torch
 
 from tests.pytorch.stress_cases import CASES, STRICT_CASES
 
-# PyTorch's own tracing and partitioning fail the other two strict cases.
-STRICT = ["signed_zero_in_training", "twin_tuple_outputs", "checkpoint_keeps_dropout_mask"]
+# PyTorch's own tracing fails the other strict case.
+STRICT = [
+    "signed_zero_in_training",
+    "twin_tuple_outputs",
+    "checkpoint_keeps_dropout_mask",
+    "pointwise_recompute_after_mutation",
+]
 
 
 @pytest.mark.parametrize("name", [*CASES, *STRICT])
@@ -15,7 +20,13 @@ def test_eager_backend(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["read_across_mutation", "branch_captures", "twin_scratch_buffers"]
+    "name",
+    [
+        "read_across_mutation",
+        "branch_captures",
+        "twin_scratch_buffers",
+        "pointwise_recompute_after_mutation",
+    ],
 )
 def test_inductor_backend(name):
-    CASES[name](partial(torch.compile, backend="tensorcse", fullgraph=True))
+    (CASES | STRICT_CASES)[name](partial(torch.compile, backend="tensorcse", fullgraph=True))

@@ -1,0 +1,183 @@
+"""Every axis that an operator claims to pass through is cut, and must give the whole's result."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch._inductor.inductor_prims
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+from tensorcse.dialects.aten import axes, calls, tables
+from tensorcse.exporters.fx import export_graph
+from tensorcse.importers.fx import import_graph
+from tensorcse.importers.fx_types import traced_sizes
+from tensorcse.plan.moves import apply_region
+from tensorcse.plan.problem import Problem
+from tensorcse.plan.regions import Growth
+from tensorcse.plan.sample import Sample
+from tensorcse.plan.state import State
+from tensorcse.runtimes.eager_memory import EagerRuntime
+from tests.pytorch.harness import Wrapped
+
+aten, prims = torch.ops.aten, torch.ops.prims
+CUBE, LINE, IMAGE, VOLUME = (5, 6, 7), (3, 4, 41), (3, 4, 25, 22), (3, 2, 13, 12, 14)
+HEADS, FEW_HEADS, MASK = (3, 4, 7, 8), (3, 2, 7, 8), (3, 1, 7, 7)
+SPATIAL = {1: LINE, 2: IMAGE, 3: VOLUME}
+CUDA_ONLY = {f"aten._scaled_dot_product_{k}_attention" for k in ("cudnn", "efficient", "flash")}
+
+
+def call(name, *rest, **keywords):
+    return lambda *tensors: getattr(aten, name)(*tensors, *rest, **keywords)
+
+
+def first(function):
+    return lambda *tensors: function(*tensors)[0]
+
+
+def index(x, count):
+    return (x.abs() * 100).long() % count
+
+
+def cases():
+    """A function and the shapes of its inputs."""
+    for name in ("add", "atan2", "maximum", "gt"):
+        yield call(name), CUBE, (6, 1)
+    for name in ("gelu", "silu", "hardswish", "ones_like", "detach", "softplus"):
+        yield call(name), CUBE
+    yield lambda x, y: torch.where(x > 0, y, x).masked_fill(y > 0, 1).double(), CUBE, (5, 1, 7)
+    for name in ("zeros", "ones"):
+        yield lambda x, name=name: x + getattr(torch, name)(CUBE), CUBE
+        yield lambda x, name=name: x + getattr(x, f"new_{name}")(CUBE), CUBE
+    yield lambda x: x + torch.full(CUBE, 2.0) + x.new_full(CUBE, 3.0), CUBE
+    yield call("expand", (4, 5, -1, 7)), (1, 6, 7)
+    for name in ("view", "reshape", "_unsafe_view"):
+        for shape in ((30, 7), (5, 2, 3, 7), (5, -1), (6, 5, 7)):
+            yield call(name, shape), CUBE
+    yield lambda x: (x.reshape(30, 7) + 1).reshape(CUBE), CUBE
+    yield call("flatten", 1), CUBE
+    yield call("permute", (2, 0, -2)), CUBE
+    yield call("transpose", -1, 0), CUBE
+    yield call("t"), (5, 6)
+    yield call("unsqueeze", -2), CUBE
+    yield call("squeeze", 1), (5, 1, 7)
+    yield call("squeeze", (1, 2)), (5, 1, 7, 4)
+    yield call("select", 1, 2), CUBE
+    yield first(call("unbind", 1)), CUBE
+    yield lambda x, y: torch.stack([x, y], 1), CUBE, CUBE
+    yield lambda x, y: torch.cat([x, y], 1), CUBE, (5, 2, 7)
+    for name in sorted(each.removeprefix("aten.") for each in tables.REDUCTIONS):
+        for keepdim in (False, True):
+            dim = 1 if name in ("max", "min", "prod", "argmax", "argmin") else [1]
+            reduce = call(name, dim=dim, keepdim=keepdim)
+            yield first(reduce) if name in ("max", "min", "std_mean", "var_mean") else reduce, CUBE
+    for name in ("softmax", "log_softmax", "_safe_softmax", "cumsum", "cumprod", "logcumsumexp"):
+        yield call(name, 1), CUBE
+    for name in ("_softmax", "_log_softmax"):
+        yield call(name, -1, False), CUBE
+    yield call("glu", 1), CUBE
+    yield call("flip", [0]), CUBE
+    yield call("narrow", 1, 2, 3), CUBE
+    yield call("slice", 1, 1, 5, 2), CUBE
+    yield call("slice", 1, 0, 2**63 - 1), CUBE
+    for name, parts in (("chunk", 2), ("split", 3), ("split_with_sizes", [3, 3])):
+        yield lambda x, split=call(name, parts, 1): torch.mul(*split(x)), CUBE  # noqa: B008
+    yield call("tril"), CUBE
+    yield call("triu", 1), CUBE
+    yield lambda x, w: functional.layer_norm(x, (7,), w, w), CUBE, (7,)
+    yield lambda x, w: functional.rms_norm(x, (7,), w), CUBE, (7,)
+    yield first(call("_fused_rms_norm", [7], None, 1e-5)), CUBE
+    yield first(call("native_layer_norm", [6, 7], None, None, 1e-5)), CUBE
+    yield lambda x, s: functional.batch_norm(x, s, s.abs()), IMAGE, (4,)
+    yield lambda x, s: aten.native_batch_norm(x, s, s, s, s.abs(), False, 0.1, 0.1)[0], IMAGE, (4,)
+    yield (
+        lambda x, s: aten._native_batch_norm_legit_no_training(x, s, s, s, s.abs(), 0, 1)[0],
+        IMAGE,
+        (4,),
+    )
+    yield call("group_norm", 2), IMAGE
+    yield call("mm"), (5, 6), (6, 7)
+    yield call("addmm"), (7,), (5, 6), (6, 7)
+    yield call("bmm"), CUBE, (5, 7, 7)
+    yield call("baddbmm"), (6, 1), CUBE, (5, 7, 4)
+    yield call("matmul"), (4, 1, 6, 7), (5, 7, 6)
+    yield call("matmul"), CUBE, (7, 7)
+    yield call("linear"), CUBE, (7, 7), (7,)
+    yield lambda x: x @ x.T, (6, 6)
+    attend = functional.scaled_dot_product_attention
+    yield attend, HEADS, HEADS, HEADS, MASK
+    yield lambda q, k: attend(q, k, k, is_causal=True), HEADS, HEADS
+    yield lambda q, k: attend(q, k, k, enable_gqa=True), HEADS, FEW_HEADS
+    for causal in (False, True):
+        flash = call("_scaled_dot_product_flash_attention_for_cpu", 0.0, causal)
+        yield first(flash), HEADS, HEADS, HEADS
+    yield lambda w, x: functional.embedding(index(x, 9), w), (9, 4), (5, 6)
+    yield lambda x, i: x.gather(1, index(i, 6)), CUBE, (5, 8, 4)
+    yield lambda x, i: x.index_select(1, index(i, 6)), CUBE, (9,)
+    yield lambda x, i, j: x[:, index(i, 4), index(j, 7)], HEADS, (5, 1), (6,)
+    yield lambda x, i: aten._unsafe_index(x, [None, index(i, 6)]), CUBE, (4, 5)
+    yield call("constant_pad_nd", (1, 2, 0, 3), 5.0), IMAGE
+    yield lambda x: functional.pad(x, (2, 1)), IMAGE
+    for count, shape in SPATIAL.items():
+        weight = (4, shape[1], *[3] * count)
+        for stride, padding, dilation in ((1, 1, 1), (2, 2, 2), (3, 0, 1)):
+            options = [stride] * count, [padding] * count, [dilation] * count
+            yield call(f"conv{count}d", None, *options), shape, weight
+        for ceil_mode in (False, True):
+            options = [3] * count, [2] * count, [1] * count
+            yield call(f"avg_pool{count}d", *options, ceil_mode), shape
+            yield call(f"max_pool{count}d", *options, ceil_mode=ceil_mode), shape
+        yield first(call(f"max_pool{count}d_with_indices", [2] * count)), shape
+    for stride, padding, extra in ((2, 1, 1), (2, 0, 0), (3, 2, 0), (1, 1, 0)):
+        yield call("convolution", None, [stride], [padding], [1], True, [extra], 1), LINE, (4, 2, 4)
+    yield call("convolution", None, [2, 1], [1, 0], [1, 1], False, [0, 0], 4), IMAGE, (4, 1, 3, 3)
+    yield (
+        lambda x: prims._low_memory_max_pool_with_offsets(x, [3, 3], [2, 2], [1, 1], [1, 1], False)[
+            0
+        ],
+        IMAGE,
+    )
+    yield call("adaptive_avg_pool2d", (3, 3)), IMAGE
+    yield call("_adaptive_avg_pool2d", (3, 3)), IMAGE
+    for name in tables.UPSAMPLING:
+        count, corners = int(name[-2]), [] if "nearest" in name else [False]
+        upsample = call(name.removeprefix("aten."), None, *corners, [2.0] * count)
+        yield upsample, SPATIAL[count]
+    yield down_and_up, (1, 2, 64), (2, 2, 3)
+
+
+def down_and_up(x, weight):
+    """Half a coarse row of overlap needs a whole one."""
+    coarse = functional.conv1d(x, weight, stride=2, padding=1)
+    return functional.conv1d(functional.interpolate(coarse, scale_factor=2), weight, padding=1)
+
+
+def chunked_forms(graph):
+    """The graph with the longest region along each axis of each value, and the operators in it."""
+    module = import_graph(graph, "eager")
+    sample = Sample(traced_sizes(module.main))
+    runtime, whole = EagerRuntime(module, sample), module.main
+    start = State.initial(Problem(whole, runtime, sample))
+    for axis, length in enumerate(sample.shape(whole.results[0])):
+        growth = Growth(start, whole.results[0], axis)
+        counts = [count for count, _ in growth] if length > 1 else []
+        if counts:
+            region, state = growth.region(counts[-1]), start.copy()
+            apply_region(state, replace(region, piece=-(-length // 4)))
+            module.main = runtime.realize(state.planned())
+            yield export_graph(module), set(map(calls.operator_name, region.members))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pieces_equal_the_whole_for_every_operator_with_a_rule():
+    seen = set()
+    for function, *shapes in cases():
+        inputs = tuple(map(torch.randn, shapes))
+        graph = make_fx(Wrapped(function), tracing_mode="fake", pre_dispatch=True)(*inputs)
+        graph.graph.eliminate_dead_code()
+        want = function(*inputs)
+        for chunked, operators in chunked_forms(graph):
+            seen |= operators
+            message = lambda text, case=(operators, shapes): f"{case}: {text}"  # noqa: E731
+            torch.testing.assert_close(chunked(*inputs), want, msg=message)
+    assert axes._RULES.keys() - seen == CUDA_ONLY
