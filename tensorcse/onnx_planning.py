@@ -95,14 +95,13 @@ def _sizes_from_data(
 ) -> dict[Factor, int]:
     """Run only the part of the model that these sizes depend on."""
     main = module.main
+    settled = dict(known)
     places: dict[Factor, tuple[Atom, int]] = {}
     for var in (var for binding in main.bindings for var in binding.defines()):
         for axis, size in enumerate(var.type.shape or ()):
-            if not isinstance(size, int) and size.factor is not None and size.factor not in places:
-                if not isinstance(
-                    sizes.substitute(size, {**known, **dict.fromkeys(places, 1)}), int
-                ):
-                    places[size.factor] = var, axis
+            factor = None if isinstance(size, int) else size.factor
+            if factor is not None and not isinstance(sizes.substitute(size, settled), int):
+                places[factor], settled[factor] = (var, axis), 1
     if not places:
         return {}
     from tensorcse.runtimes.onnxruntime import RejectedError, Session

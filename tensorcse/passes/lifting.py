@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from tensorcse.ir.program import Atom, Binding, Body, Module, Var
+from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Var
 
 
 def lift(module: Module) -> None:

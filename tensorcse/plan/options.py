@@ -52,8 +52,7 @@ def _excess(live: Bytes, target: float) -> float:
 def chunkings(state: State, slot: int, target: float, *, to_the_end: bool) -> Iterator[Option]:
     """Regions that span `slot`, each in the fewest pieces that fit the target."""
     for end in _ends(state, slot, to_the_end):
-        binding = state.slots[end]
-        (output,) = binding.defines() if binding else ()
+        (output,) = _binding(state, end).defines()
         for axis, length in enumerate(state.problem.sample.shape(output)):
             for region in _regions(Growth(state, output, axis), slot) if length > 1 else ():
                 if option := _chunking(state, region, slot, target):
@@ -92,7 +91,7 @@ def _ends(state: State, slot: int, to_the_end: bool) -> list[int]:
 
 
 def _regions(growth: Growth, slot: int) -> Iterator[Region]:
-    """The sizes at which a growing region spans `slot` and reads less than just before and after."""
+    """The sizes at which a growing region spans `slot`, and its reads are at a local low."""
     stops = [(count, nbytes) for count, nbytes in growth if growth.first_slot() <= slot]
     narrow = [
         count

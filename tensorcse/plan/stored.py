@@ -52,7 +52,7 @@ class Plan:
 
 
 def fingerprint(function: Function) -> str:
-    """Of the operators, their wiring and the weights' shapes. Retrained weights keep a plan valid."""
+    """Of the operators, their wiring and the weights' shapes; retraining keeps a plan valid."""
     digest = hashlib.sha256()
     numbers: dict[Atom | None, int] = {param: i for i, param in enumerate(function.params)}
     for binding in function.bindings:

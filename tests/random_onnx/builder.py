@@ -46,12 +46,10 @@ def session(model, *, default=False):
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     if not default:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # That fusion trusts size names, and writes a -1 that an empty tensor cannot resolve.
     return ort.InferenceSession(
         model.SerializeToString(),
         options,
         ["CPUExecutionProvider"],
-        disabled_optimizers=["ReshapeFusion"],
     )
 
 

@@ -71,8 +71,8 @@ class Assumptions:
                     var.type = type
                     facts.note_extents(type.shape or ())
                     seen.update(dict.fromkeys(type.shape or ()))
-        for var in self.proven:
-            var.type = facts.resolve_type(var.type)
+        for atom in self.proven:
+            atom.type = facts.resolve_type(atom.type)
         return list(
             dict.fromkeys(f for size in seen for f in _nested(size) if isinstance(f, Applied))
         )

@@ -85,7 +85,8 @@ class Code:
             parts = (
                 f for f, power in sorted(monomial, key=lambda p: _order([p])) for _ in range(power)
             )
-            total = self.add(total, reduce(self.multiply, map(self._factor, parts), coefficient))
+            numbers: list[Number] = [coefficient, *map(self._factor, parts)]
+            total = self.add(total, reduce(self.multiply, numbers))
         return total
 
     def _factor(self, factor: Factor) -> Number:

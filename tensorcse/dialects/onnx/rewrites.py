@@ -7,13 +7,12 @@ from itertools import groupby
 
 import numpy as np
 
-from tensorcse.dialects.onnx import forms, layout_rewrites, operators, shapes
+from tensorcse.dialects.onnx import forms, layout_rewrites, operators, runtime_faults, shapes
 from tensorcse.dialects.onnx.forms import integers
 from tensorcse.dialects.onnx.node import Node, Unproven, known
 from tensorcse.dialects.onnx.protos import DTYPE_CODES
 from tensorcse.ir.constants import Const
 from tensorcse.ir.dialect import Emitter
-from tensorcse.ir.forms import Slice
 from tensorcse.ir.program import Atom
 from tensorcse.ir.types import Shape, Type
 
@@ -79,19 +78,6 @@ def constant_expand_target(node: Node, out: Emitter) -> Atom | None:
     if not all(isinstance(size, int) for size in target):
         return None
     return out.emit("Expand", [node.operand(), forms.size_vector(tuple(target), out)])
-
-
-def empty_before_expanding(node: Node, out: Emitter) -> Atom | None:
-    """ONNX Runtime takes an Expand from one to a constant zero for a no-op, and drops it."""
-    if isinstance(node.operand(1), Const):
-        before = node.shape()
-        for axis, size in enumerate(reversed(known(node.result().shape)[-len(before) :]), 1):
-            if size == 0 and before[-axis] != 0:
-                empty = forms.build(
-                    Slice(node.operand(), len(before) - axis, 0, 0), out, node.opset
-                )
-                return out.emit("Expand", [empty, node.operand(1)])
-    return None
 
 
 def _is_all(atom: Atom, value: float) -> bool:
@@ -166,7 +152,7 @@ _BY_OPERATOR: dict[str, tuple[Rewrite, ...]] = {
     "CastLike": (cast_like_known_type,),
     "Conv": (layout_rewrites.padding_in_convolution,),
     "Dropout": (inference_dropout,),
-    "Expand": (constant_expand_target, empty_before_expanding),
+    "Expand": (constant_expand_target, runtime_faults.empty_before_expanding),
     "Neg": (involution,),
     "Not": (involution,),
     "Pad": (no_padding,),
@@ -175,10 +161,12 @@ _BY_OPERATOR: dict[str, tuple[Rewrite, ...]] = {
         layout_rewrites.fill_in_final_shape,
         layout_rewrites.transpose_without_unit_axes,
         constant_reshape_target,
+        runtime_faults.stated_in_place_of_copied,
     ),
     "SequenceAt": (element_of_known_sequence,),
     "Tile": (single_tile,),
     "Transpose": (layout_rewrites.transpose_before_tiling,),
+    "Unsqueeze": (runtime_faults.size_without_unsqueezing,),
     "Where": (constant_condition, layout_rewrites.implicit_broadcast),
 }
 
