@@ -16,6 +16,7 @@ from tensorcse.dialects.aten.pieces import Pieces, Window, shape_of, windows
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.sizes import Size
+from tensorcse.ir.types import Type
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
 from tensorcse.plan.sample import Sample
@@ -100,7 +101,7 @@ class EagerRuntime(Runtime):
             return Usage(Holding.VIEW, base)
         return Usage(workspace=self.workspace(binding))
 
-    def is_counted(self, type: layouts.Type) -> bool:
+    def is_counted(self, type: Type) -> bool:
         return layouts.device(type).partition(":")[0] == self.device
 
     def workspace(self, binding: Binding) -> int:

@@ -74,7 +74,8 @@ class Builder:
         for monomial, coefficient in size.terms.items():
             parts = [sizes.of_factor(factor) for factor, power in monomial for _ in range(power)]
             numbers = map(self.number, sorted(parts, key=sizes.show))
-            total = self.add(total, functools.reduce(self.multiply, numbers, coefficient))
+            term: Number = coefficient
+            total = self.add(total, functools.reduce(self.multiply, numbers, term))
         return total
 
     def extent(self, tensor: Var, axis: int) -> Var:

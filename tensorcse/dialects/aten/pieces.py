@@ -23,17 +23,29 @@ Input = tuple[Atom, Cut | None]
 def windows(region: Region, least_units: int, *, disjoint: bool = False) -> list[Window]:
     """A fixed number of equally long windows, which cover the output at every size.
 
-    The last is moved back to fit, and on a short axis they coincide, so none is ever empty.
-    With `disjoint`, which needs a static length and no halo, the last is shorter instead.
+    The last is moved back to fit. With `disjoint`, which needs a static length and no halo, it is
+    shorter instead.
     """
     units = sizes.floordiv(shape_of(region.output)[region.axis] - 2 * region.halo, region.alignment)
-    step = sizes.maximum(sizes.floordiv(units + region.trips - 1, region.trips), least_units)
-    trimmed = sizes.maximum(units - step, 0)
-    inner = (sizes.minimum(step * trip, trimmed) for trip in range(1, region.trips - 1))
-    found = [Window(region, lead, trimmed) for lead in dict.fromkeys([0, *inner, trimmed])]
-    if disjoint and len(found) > 1:
-        found[-1] = Window(region, found[-2].lead + step, found[-2].lead + step)
-    return found
+    if not isinstance(units, int):
+        return _spread(region, sizes.maximum(units, 1))
+    step = max(-(-units // region.trips), least_units)
+    trimmed = max(units - step, 0)
+    found = [Window(region, lead, trimmed) for lead in range(0, trimmed, step)]
+    last = step * len(found) if disjoint else trimmed
+    return [*found, Window(region, last, last)]
+
+
+def _spread(region: Region, units: Size) -> list[Window]:
+    """Evenly along a dynamic axis. On a short one they coincide, so none is ever empty.
+
+    The one spare unit proves to PyTorch that a size is not 1; `min` and `max` would slow it down.
+    """
+    sampled = (region.length - 2 * region.halo) // region.alignment
+    trips = max(2, -(-(sampled - 1) // max(region.piece // region.alignment - 1, 1)))
+    trimmed = units - 1 - sizes.floordiv(units + trips - 2, trips)
+    leads = (sizes.floordiv(trimmed * trip, trips - 1) for trip in range(trips))
+    return [Window(region, lead, trimmed) for lead in leads]
 
 
 @dataclass
