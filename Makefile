@@ -9,6 +9,7 @@ CPU_TORCH := torch==2.13.0
 demo: $(VENV)/.demo-ready
 	$(BIN)/python -m models.demo build/demo.onnx
 	$(BIN)/tensorcse optimize build/demo.onnx build/demo.optimized.onnx --check
+	$(BIN)/tensorcse optimize build/demo.onnx build/demo.lean.onnx --memory-budget 10% --input-shape 1,2048
 
 test: $(VENV)/.test-ready
 	$(BIN)/python -m pytest

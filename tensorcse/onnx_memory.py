@@ -29,6 +29,8 @@ from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 if TYPE_CHECKING:
     from tensorcse.onnx_api import OnStep, Options
 
+_CLEAR_HARM = 1.1  # the error of a prediction, which is no reason to restructure a model
+
 
 class MemoryJob:
     """Refuses bad options when it is made, before any long work. Imports only what they need."""
@@ -134,7 +136,9 @@ class MemoryJob:
         replaying = self._replayed is not None and self._replayed.for_budget
         if self._options.budget is None and not replaying:
             state = keep_apart(runtime, original, sample)
-            if sample is None or _predict(state, runtime, sample) <= no_harm.allowance(predicted):
+            if sample is None or _predict(
+                state, runtime, sample
+            ) <= _CLEAR_HARM * no_harm.allowance(predicted):
                 self._keep_apart(state)
                 return None
         problem = OnnxProblem(module, shapes, self._feeds if can_measure() else None)
@@ -146,6 +150,7 @@ class MemoryJob:
         elif self._options.budget is None:
             outcome = Planner(problem).within(no_harm.allowance(predicted))
             state, report = outcome.state, outcome.report(None, predicted)
+            self.notes.append("A memory plan keeps the result within the original's need.")
         else:
             state, report = self._meet_budget(problem, predicted)
         self.chosen = replace(self.chosen, moves=state.moves, for_budget=True)
