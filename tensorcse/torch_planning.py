@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
+from tensorcse.dialects.aten import calls, tables
 from tensorcse.importers.fx_types import traced_sizes
-from tensorcse.ir.program import Function, Module
+from tensorcse.ir.dialect import Permit
+from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.passes.lifting import rewire, snapshot
 from tensorcse.pipeline import optimize_module
 from tensorcse.plan.budget import Budget
 from tensorcse.plan.no_harm import keep_apart
@@ -44,7 +48,7 @@ class TorchPlanning:
                 module.main = runtime.realize(state.planned())
             return None
         need = runtime.unplanned_memory(original, sample)
-        planner = Planner(Problem(module.main, runtime, sample))
+        planner = Planner(Problem(_with_private_reshapes(module), runtime, sample))
         limit = None if self.budget.is_least else self.budget.in_bytes(need)
         outcome = (
             planner.least() if limit is None else planner.within(limit * runtime.margin, exact=True)
@@ -59,3 +63,26 @@ class TorchPlanning:
     def warn(self) -> None:
         while self._warnings:
             warnings.warn(f"tensorcse: {self._warnings.pop(0)}", stacklevel=3)
+
+
+def _with_private_reshapes(module: Module) -> Function:
+    """A view for each reader, which a region can take in where it could not slice a shared one."""
+    function, dialect = snapshot(module.main), module.dialect
+    views: dict[Atom, Binding] = {}
+    taken: set[Atom] = set()
+    bindings = []
+    for binding in function.bindings:
+        copies: dict[Atom, Atom] = {}
+        for atom in dict.fromkeys(binding.uses()):
+            if isinstance(atom, Var) and atom in views and atom in taken:
+                copy = copies[atom] = Var(atom.type, atom.name, atom.origin)
+                bindings.append(replace(views[atom], results=[copy]))
+            taken.add(atom)
+        rewire(binding, lambda atom: copies.get(atom, atom))  # noqa: B023 - called at once
+        bindings.append(binding)
+        if dialect.writes(binding) or dialect.is_barrier(binding):
+            views.clear()
+        is_reshape = calls.operator_name(binding) in tables.RESHAPES and dialect.is_view(binding)
+        if is_reshape and Permit.DUPLICATE in dialect.permits(binding):
+            views.update(dict.fromkeys(binding.defines(), binding))
+    return replace(function, bindings=bindings)

@@ -72,6 +72,7 @@ def test_one_plan_serves_every_length(backend):
 
 
 def test_overlapping_pieces_at_every_height():
+    warnings.simplefilter("ignore")  # PyTorch 2.11 compiles small convolutions again
     model = image_model()
     planned, reports = budgeted(model, "tensorcse_eager", "40%", dynamic=True)
     for height in (203, 200, 37, 12, 5, 4):
