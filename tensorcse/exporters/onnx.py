@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import onnx
@@ -64,7 +64,8 @@ class _Exporter:
         self._out = OnnxModel(proto, [], self._origin.model.external)
         graph = self._source.graph
         self._interface = [*(v.name for v in graph.output), *self._origin.pinned]
-        self._new_name = _Namer([*(p.name for p in module.main.params), *self._interface])
+        params = [param.name for param in module.main.params]
+        self._new_name = _Namer([*params, *self._interface, *_training_names(self._source)])
         self._new_node_name = _Namer()
         declared = (*graph.input, *graph.output)
         self._new_size_name = _Namer(
@@ -82,14 +83,16 @@ class _Exporter:
         graph.output.extend(source.output)
         for param, default in self._origin.defaults.items():
             self._initializer(default, param.name, graph)
-        for name, atom in zip(self._interface, main.results, strict=True):
-            if isinstance(atom, Const) and name in self._origin.pinned:
-                self._initializer(atom, name, graph)
+        interface = dict(zip(self._interface, main.results, strict=True))
+        for name in self._origin.pinned:
+            if isinstance(atom := interface[name], Const):
+                del interface[name]
+                if self._constants.setdefault(atom, name) == name:
+                    self._homes[name] = graph
+                else:
+                    self._initializer(atom, name, graph)
         proto.functions.extend(filter(has_kernel, self._source.functions))
-        stored = {tensor.name for tensor in graph.initializer}
-        results = [
-            (n, a) for n, a in zip(self._interface, main.results, strict=True) if n not in stored
-        ]
+        results = list(interface.items())
         names: _Names = {param: param.name for param in main.params}
         self._fill(graph, main, results, names, Annotator(main, self._new_size_name))
         self._store_constants()
@@ -132,6 +135,8 @@ class _Exporter:
             if (actual := self._name(atom, names)) != name:
                 self._note_reads(graph, [actual])
                 graph.node.add(op_type="Identity", input=[actual], output=[name])
+                if self._dialect.opset:  # which the model may have left to its functions
+                    self._import_domain("")
 
     def _note_reads(self, graph: GraphProto | FunctionProto, names: Iterable[str]) -> None:
         """A constant's home is the one graph that reads it, where fusions look, else main."""
@@ -148,6 +153,8 @@ class _Exporter:
         ):
             outputs.pop()
         node.output.extend(outputs)
+        if operator := self._dialect.operator(binding.op):  # a Loop lists its omitted condition
+            node.input.extend([""] * (operator.schema.min_input - len(node.input)))
         if binding.op == operators.CALL:
             callee = self._function(binding.bodies[0].function)
             node.op_type, node.domain = callee.name, callee.domain
@@ -231,12 +238,13 @@ class _Exporter:
         )
         self._functions[function] = proto
         self._out.proto.functions.append(proto)
-        imported = {opset.domain for opset in self._out.proto.opset_import}
-        if proto.domain not in imported:
-            self._out.proto.opset_import.add(
-                domain=proto.domain, version=dict(self._dialect.opsets).get(proto.domain, 1)
-            )
+        self._import_domain(proto.domain)
         return proto
+
+    def _import_domain(self, domain: str) -> None:
+        imports = self._out.proto.opset_import
+        if all((opset.domain or "ai.onnx") != (domain or "ai.onnx") for opset in imports):
+            imports.add(domain=domain, version=dict(self._dialect.opsets).get(domain, 1))
 
     def _name(self, atom: Atom, names: _Names) -> str:
         if isinstance(atom, Var):
@@ -276,6 +284,15 @@ class _Exporter:
         else:
             tensor.CopyFrom(origin)
         self._out.attach(tensor, const.data)
+
+
+def _training_names(model: onnx.ModelProto) -> Iterator[str]:
+    """A training step runs as one graph with the model's, so the two share their names."""
+    for training in model.training_info:
+        step = training.algorithm
+        yield from (value.name for value in step.input)
+        yield from (tensor.name for tensor in step.initializer)
+        yield from (name for node in step.node for name in node.output)
 
 
 def _graph_slot(node: NodeProto, body: Body) -> GraphProto:

@@ -32,12 +32,15 @@ class Data(Protocol):
 
 
 class Computed:
-    """Bytes that are made anew each time they are read, so that they are never held."""
+    """Bytes that are made anew each time they are read, so that they are never held.
 
-    __slots__ = ("_compute", "nbytes")
+    `depth` is the length of the longest chain of computations that one read sets off.
+    """
 
-    def __init__(self, nbytes: int, compute: Callable[[], bytes]) -> None:
-        self.nbytes, self._compute = nbytes, compute
+    __slots__ = ("_compute", "depth", "nbytes")
+
+    def __init__(self, nbytes: int, compute: Callable[[], bytes], depth: int = 0) -> None:
+        self.nbytes, self._compute, self.depth = nbytes, compute, depth
 
     def blocks(self, limit: int | None = None) -> Iterator[bytes]:
         yield self._compute()[:limit]
@@ -50,10 +53,11 @@ def in_memory(data: bytes) -> Data:
 class Const:
     """An immutable tensor, visible in every function. Without `data` it equals only itself."""
 
-    __slots__ = ("data", "name", "origin", "type")
+    __slots__ = ("data", "name", "origin", "stored_bytes", "type")
 
     def __init__(self, type: Type, data: Data | None, name: str = "", origin: Any = None) -> None:
         self.type, self.data, self.name, self.origin = type, data, name, origin
+        self.stored_bytes = self.nbytes  # less where its file has a denser encoding
         shape = type.static_shape
         short = shape is not None and math.prod(shape) <= MAX_CONTENTS
         if short and type.dtype == "int64" and data is not None:

@@ -6,6 +6,8 @@ from tensorcse.ir import sizes
 from tensorcse.ir.sizes import Factor, Size
 from tensorcse.ir.types import Shape, Type
 
+_MAX_CHAIN = 64  # equalities that resolving follows one after another, by recursion
+
 
 class Facts:
     """Holds from the operator that taught it onward.
@@ -16,6 +18,7 @@ class Facts:
     def __init__(self) -> None:
         self.learning = True
         self._equal: dict[Factor, Size] = {}
+        self._chain_to: dict[Factor, int] = {}
         self._resolved: dict[Size, Size] = {}
         self._positive: set[Size] = set()
         self._extents: set[Size] = set()
@@ -49,9 +52,17 @@ class Facts:
             rest = b - sizes.of_factor(latest)
             two_factors = rest == 0 and not isinstance(a, int) and a.factor is not None
             if two_factors or max(_rank(a), _rank(rest)) < _rank(latest):
-                self._equal[latest] = a - rest
-                self._resolved.clear()
+                self._record(latest, a - rest)
         return a
+
+    def _record(self, factor: Factor, value: Size) -> None:
+        length = self._chain_to.get(factor, 0) + 1
+        if length > _MAX_CHAIN and not isinstance(value, int):
+            return
+        for earlier in () if isinstance(value, int) else sizes.factors(value):
+            self._chain_to[earlier] = max(length, self._chain_to.get(earlier, 0))
+        self._equal[factor] = value
+        self._resolved.clear()
 
     def note_positive(self, size: Size) -> None:
         if self.learning and not isinstance(size, int):

@@ -18,6 +18,7 @@ SMALL_BYTES = 128
 """A tensor that takes about as much room in a file as the node that it replaces."""
 MAX_FOLDED_BYTES = 64 << 20
 _HELD_BYTES = 64 << 10  # larger results are computed again when they are written
+_MAX_RECOMPUTED_DEPTH = 8  # keeps a long chain of folds from costing quadratic time
 
 
 def fold(binding: Binding, dialect: Dialect, limit: int = SMALL_BYTES) -> Const | None:
@@ -46,9 +47,12 @@ def fold(binding: Binding, dialect: Dialect, limit: int = SMALL_BYTES) -> Const 
         return None  # the runtime reports it, if this code ever runs
     if value.shape != shape:
         return None
-    if nbytes <= _HELD_BYTES:
+    depths = (c.data.depth for c in operands if c and isinstance(c.data, Computed))
+    depth = max(depths, default=0) + 1
+    if nbytes <= _HELD_BYTES or depth > _MAX_RECOMPUTED_DEPTH:
         return Const.of(value, name=result.name)
-    return Const(Type(dtype, shape), Computed(nbytes, lambda: compute().tobytes()), result.name)
+    data = Computed(nbytes, lambda: compute().tobytes(), depth)
+    return Const(Type(dtype, shape), data, result.name)
 
 
 def fold_weights(module: Module, pool: ConstantPool) -> int:
@@ -77,4 +81,6 @@ def fold_weights(module: Module, pool: ConstantPool) -> int:
 
 def _freed_bytes(operands: Sequence[Atom | None], uses: Counter[Atom]) -> int:
     constants = [atom for atom in operands if isinstance(atom, Const)]
-    return sum(c.nbytes for c, n in Counter(constants).items() if uses[c] == n) if constants else 0
+    if not constants:
+        return 0
+    return sum(c.stored_bytes for c, n in Counter(constants).items() if uses[c] == n)

@@ -23,6 +23,8 @@ from tensorcse.passes.keys import Keys
 from tensorcse.passes.lifting import close, nest, rewire
 from tensorcse.passes.rules import simpler_forms
 
+_MAX_NESTED_REWRITES = 32  # what a rule builds is rewritten in turn; the next sweep goes on
+
 
 @dataclass
 class Changes:
@@ -68,7 +70,7 @@ class _Sweep:
         self._forms: dict[Binding, Form] = {}
         self._available: dict[Hashable, Binding] = {}
         self._function = Function([], [], [])
-        self._rewriting: Binding | None = None
+        self._rewriting: list[Binding] = []
 
     def run(self, function: Function) -> None:
         declared = [param.type for param in function.params]
@@ -77,9 +79,8 @@ class _Sweep:
             param.type = type  # what this sweep learned does not hold at the start of the next
 
     def emit(self, op: str, operands: Sequence[Atom | None], attrs: Attrs | None = None) -> Atom:
-        assert self._rewriting is not None
-        result = Var()
-        binding = Binding(op, tuple(operands), [result], attrs or {}, (), self._rewriting.origin)
+        result, origin = Var(), self._rewriting[-1].origin
+        binding = Binding(op, tuple(operands), [result], attrs or {}, (), origin)
         if self._storages:
             self._storages.add(binding, self._function)
         self._insert(binding, counted=False)
@@ -218,9 +219,11 @@ class _Sweep:
             return False
         if self._storages and not self._storages.is_stable(binding):
             return False
-        outer, self._rewriting = self._rewriting, binding
+        if len(self._rewriting) == _MAX_NESTED_REWRITES:
+            return False
+        self._rewriting.append(binding)
         atom = self._simpler(binding, result, form)
-        self._rewriting = outer
+        self._rewriting.pop()
         return atom is not None and self._replace([(result, atom)])
 
     def _simpler(self, binding: Binding, result: Var, form: Form | None) -> Atom | None:

@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tensorcse.dialects.onnx import operators
-from tensorcse.dialects.onnx.forms import integers
+from tensorcse.dialects.onnx.forms import RESHAPED_DTYPES, integers
 from tensorcse.ir import sizes
 from tensorcse.ir.program import Atom, Attrs, Binding, Function, Var
 from tensorcse.ir.types import Shape
@@ -88,6 +88,8 @@ class _Region:
                             pending, (-graph.place.get(operand, -1), len(inside), operand)
                         )
                     inside[operand] += 1
+            elif atom.type.dtype not in RESHAPED_DTYPES:
+                return 0
             else:
                 self._others.append(atom)
                 saved -= not (binding and binding.op in ("Expand", "Tile"))  # rules absorb these

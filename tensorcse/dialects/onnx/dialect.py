@@ -55,6 +55,8 @@ class OnnxDialect(Dialect):
             return Permit.PURE
         if not self.knows(op):
             return Permit.NONE
+        if op in operators.WITH_BODIES and len(binding.bodies) < 1 + (op == "If"):
+            return Permit.NONE  # the caller of its function gives a body
         if op in operators.RANDOM or (op == "Dropout" and _may_train(binding)):
             return Permit.DELETE
         if op.endswith("DequantizeLinear"):  # runtimes fuse each consumer with its own
@@ -62,6 +64,8 @@ class OnnxDialect(Dialect):
         operator = self.operator(op)
         # Two outputs that are one value need an Identity, which takes only some other types.
         if operator and not operator.gives_tensors and (self.opset < 16 or "." in op):
+            return Permit.DELETE | Permit.DUPLICATE
+        if not self.knows("Identity"):
             return Permit.DELETE | Permit.DUPLICATE
         return Permit.PURE
 

@@ -18,7 +18,7 @@ from tensorcse.dialects.onnx import operators, shapes
 from tensorcse.dialects.onnx.node import Node, Unproven, elements, known
 from tensorcse.ir import sizes
 from tensorcse.ir.constants import Array
-from tensorcse.ir.program import Atom
+from tensorcse.ir.program import Atom, Opaque
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import MAX_CONTENTS, Shape, Type
 
@@ -110,6 +110,8 @@ _ON_CONSTANTS: dict[str, Evaluator] = {
 
 
 def evaluator(node: Node) -> Callable[[Sequence[Array | None]], Array] | None:
+    if any(isinstance(value, Opaque) for value in node.binding.attrs.values()):
+        return None  # each caller of its function gives the attribute
     shape = node.result().static_shape or ()
     if (evaluate := _ON_CONSTANTS.get(node.op)) is not None:
         return lambda arrays: evaluate(node, arrays, shape)

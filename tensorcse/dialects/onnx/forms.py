@@ -16,6 +16,8 @@ from tensorcse.ir.types import Shape, Type
 
 WITH_FORM = operators.RESHAPES | {"Cast", "Concat", "Expand", "Identity", "Slice", "Transpose"}
 END = (1 << 63) - 1
+RESHAPED_DTYPES = NUMPY_DTYPES | {"bfloat16", "string", None}
+"""ONNX Runtime transposes the packed types, but has no kernel that reshapes them."""
 
 
 def integers(values: Sequence[int] | int) -> Const:
@@ -101,7 +103,7 @@ def with_axes(op: str, source: Atom, axes: Sequence[int], out: Emitter, opset: i
 
 def _reshape(source: Atom, shape: Shape, out: Emitter, opset: int) -> Atom | None:
     before = source.type.shape
-    if before is None:
+    if before is None or source.type.dtype not in RESHAPED_DTYPES:
         return None
     if (target := constant_target(before, shape, out.facts)) is not None:
         return out.emit("Reshape", [source, integers(target)])

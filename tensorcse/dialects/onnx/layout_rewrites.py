@@ -61,6 +61,8 @@ def transpose_before_tiling(node: Node, out: Emitter) -> Atom | None:
 
 def tiling_as_broadcast(node: Node, out: Emitter) -> Atom | None:
     """Copies that are stacked along the first axis and then split off it are a broadcast."""
+    if node.opset < 8:  # which introduced Expand
+        return None
     source, repeats = map(known, _made_by("Tile", node.operand(), out).operands)
     count, *others = known(elements(repeats))
     shape = (count, *known(source.type.shape))
@@ -76,7 +78,8 @@ def transpose_without_unit_axes(node: Node, out: Emitter) -> Atom | None:
     _made_by("Reshape", inner, out, only_for_this=True)
     shape = known(inner.type.shape)
     kept = [axis for axis, size in enumerate(shape) if size != 1]
-    order = [axis for axis in known(transpose.attrs.get("perm")) if axis in kept]
+    axes = shapes.permutation(Node(transpose, {}, node.opset, node.facts))
+    order = [axis for axis in axes if axis in kept]
     if tuple(shape[axis] for axis in order) != node.result().shape or len(kept) == len(shape):
         return None
     source = known(known(out.producer(inner)).operands[0])

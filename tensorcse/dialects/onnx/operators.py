@@ -39,6 +39,7 @@ REDUCTIONS = _names(
     ReduceSum ReduceSumSquare"""
 )
 RESHAPES = _names("Flatten Reshape Squeeze Unsqueeze")
+WITH_BODIES = _names("If Loop Scan SequenceMap")
 SOFTMAXES = _names("Hardmax LogSoftmax Softmax")
 AXIS_OF_FIRST_OPERAND = (
     REDUCTIONS

@@ -23,6 +23,7 @@ DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 
 def constant(tensor: TensorProto, data: Data | None = None) -> Const:
     """`data` holds the raw bytes, where the message does not."""
+    inline = data is None
     if data is None:
         if tensor.data_type == TensorProto.STRING:
             raw = TensorProto(string_data=tensor.string_data).SerializeToString()
@@ -31,7 +32,10 @@ def constant(tensor: TensorProto, data: Data | None = None) -> Const:
         else:
             raw = numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
         data = in_memory(raw)
-    return Const(Type(DTYPES.get(tensor.data_type), tuple(tensor.dims)), data, tensor.name, tensor)
+    const = Const(Type(DTYPES.get(tensor.data_type), tuple(tensor.dims)), data, tensor.name, tensor)
+    if inline and not tensor.HasField("raw_data"):  # a small integer takes one byte there
+        const.stored_bytes = min(const.nbytes, tensor.ByteSize())
+    return const
 
 
 def write_constant(const: Const, tensor: TensorProto) -> None:
