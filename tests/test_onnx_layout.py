@@ -84,3 +84,11 @@ def test_an_expand_to_a_size_that_is_proven_zero():
         y = Neg(wide)
     }"""
     assert "Shape" not in same_results(parse(text), [(3, 1), (5,)])
+
+
+def test_unused_pooling_indices_stay_since_they_decide_about_nan():
+    text = """g (float[1,1,2] x) => (float[1,1,1] y) {
+        y, unused = MaxPool<kernel_shape = [2]>(x)
+    }"""
+    x = np.float32([[[np.nan, 1]]])
+    np.testing.assert_array_equal(run(optimized(parse(text)), x=x), run(parse(text), x=x))

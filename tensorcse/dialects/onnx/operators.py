@@ -56,8 +56,8 @@ SWAPPED |= {"Less": "Greater", "LessOrEqual": "GreaterOrEqual"}
 SWAPPED |= {mirror: op for op, mirror in SWAPPED.items()}
 
 FIRST_OPTIONAL_RESULT = {"Dropout": 1, "LayerNormalization": 1, "Unique": 1}
-FIRST_OPTIONAL_RESULT |= {"GRU": 0, "LSTM": 0, "RNN": 0, "MaxPool": 1}
-"""Not Split or BatchNormalization, where the number of results changes what they compute."""
+FIRST_OPTIONAL_RESULT |= {"GRU": 0, "LSTM": 0, "RNN": 0}
+"""Not Split, BatchNormalization or MaxPool, whose number of results changes what they compute."""
 
 
 @dataclass(frozen=True)
