@@ -13,7 +13,7 @@ from tensorcse.check.checker import ADVICE, runnable
 from tensorcse.errors import BudgetError, InputError
 from tensorcse.onnx_files import writing
 from tensorcse.onnx_files.model import OnnxModel
-from tensorcse.onnx_planning import OnnxProblem
+from tensorcse.onnx_planning import OnnxProblem, obstacle
 from tensorcse.plan.budget import Budget
 from tensorcse.plan.planner import Outcome, Planner
 from tensorcse.report import MemoryReport
@@ -87,12 +87,13 @@ def meet_budget(
         candidates = [*planner.leanest()[:_LEANEST_MEASURED], planner.unplanned, *needs]
         enough = max(safe, 1.02 * min(map(need, candidates)) * budget.is_least)
         best = min(candidates, key=lambda o: (max(need(o), enough), o.state.extra_seconds))
+    advice = obstacle(problem.runtime.module)
     if need(best) == math.inf:
-        raise BudgetError(best.shortfall(limit, "more than this machine has"))
+        raise BudgetError(best.shortfall(limit, "more than this machine has") + advice)
     if need(best) > safe and not budget.is_least:
         least = show_bytes(int(need(best) * (1 + _NOISE_SHARE)))
         how = "measured, with room for noise" if scale else "predicted"
-        raise BudgetError(best.shortfall(limit, f"{least} ({how})"))
+        raise BudgetError(best.shortfall(limit, f"{least} ({how})") + advice)
     report = best.report(None if budget.is_least else limit, original)
     report.optimized, report.optimized_measured = int(need(best)), scale is not None
     return best, report

@@ -8,13 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tensorcse.dialects.onnx import OnnxDialect
 from tensorcse.dialects.onnx.assumptions import Assumptions, input_sizes
+from tensorcse.dialects.onnx.axes import OLDEST_OPSET
 from tensorcse.dialects.onnx.code import Code
+from tensorcse.dialects.onnx.operators import COMPARISONS
 from tensorcse.exporters.onnx import export_onnx
 from tensorcse.ir import sizes
 from tensorcse.ir.program import Atom, Binding, Body, Function, Module
 from tensorcse.ir.sizes import Factor
-from tensorcse.ir.types import UNKNOWN
+from tensorcse.ir.types import UNKNOWN, Type
 from tensorcse.onnx_files import writing
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.passes.dead_code import remove_dead_code
@@ -34,6 +37,22 @@ _MAX_REBUILT_COMPLEXITY = 24
 
 def sample_of(module: Module, shapes: Shapes) -> Sample:
     return Sample({f: shapes[param.name][axis] for f, (param, axis) in input_sizes(module).items()})
+
+
+def can_chunk(module: Module) -> bool:
+    assert isinstance(module.dialect, OnnxDialect)
+    return module.dialect.opset >= OLDEST_OPSET
+
+
+def obstacle(module: Module) -> str:
+    """What a user can change so that plans may do more, as the end of a message."""
+    if not can_chunk(module):
+        return f"; computing in pieces needs opset {OLDEST_OPSET} or later, so convert the model"
+    if unranked := [
+        repr(p.name) for p in module.main.params if p.type.dtype and p.type.shape is None
+    ]:
+        return f"; planning needs the rank of {', '.join(unranked)}, so declare it in the model"
+    return ""
 
 
 def keep_apart(runtime: OnnxRuntime, original: Function, sample: Sample | None) -> State | None:
@@ -58,7 +77,8 @@ class OnnxProblem(Problem):
         assumptions.values.update(found)
         self.depends_on_data = bool(found)
         sample = Sample(assumptions.values)
-        _read_sizes_from_inputs(module.main, assumptions, sample)
+        if can_chunk(module):
+            _read_sizes_from_inputs(module.main, assumptions, sample)
         super().__init__(module.main, OnnxRuntime(module, assumptions), sample)
 
     def export(self, state: State) -> OnnxModel:
@@ -84,7 +104,10 @@ def _read_sizes_from_inputs(main: Function, assumptions: Assumptions, sample: Sa
             and simple <= _MAX_REBUILT_COMPLEXITY
             and all(map(code.can_compute, contents))
         ):
+            start = len(code.bindings)
             parts = tuple(code.atom(code.size(size)) for size in contents)
+            for new in code.bindings[start:]:  # a loop has to declare what it hands on
+                new.defines()[0].type = Type("bool" if new.op in COMPARISONS else "int64")
             binding = Binding("Concat", parts, binding.results, {"axis": 0}, (), binding.origin)
         code.bindings.append(binding)
     main.bindings = code.bindings

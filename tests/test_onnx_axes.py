@@ -24,6 +24,7 @@ CONSTANTS = {
     "half": np.float32(0.5),
     "rows": np.int64([[0, 1], [1, 0]]),
     "pads": np.int64([0, 0, 2, 0, 0, 1]),
+    "far": np.int64([0, 0, 7, 0, 0, 7]),
     **{name: np.int64([n]) for name, n in {"zero": 0, "one": 1, "two": 2, "any": -1}.items()},
     "axis": np.int64(1),
     "twice": np.int64([1, 2, 1]),
@@ -67,6 +68,9 @@ PROGRAMS = [
     f"{T} y = BatchNormalization(t, four, four, four, four)",
     f"{T} y = GlobalMaxPool(t)",
     f'{T} y = Pad<mode = "edge">(t, pads)',
+    f"{T} y = Pad(t, far)",
+    f'{T} y = Pad<mode = "reflect">(t, far)',
+    f"{T} y = Conv<pads = [7, 7]>(t, kernel)",
     f"{T} c = Conv<pads = [1, 1]>(t, kernel) y = Add(c, t)",
     f"{T} c = Conv<pads = [3, 3], strides = [2]>(t, wide) y = Conv<pads = [2, 0]>(c, kernel)",
     f"{T} c = Conv<pads = [2, 2], dilations = [2]>(t, kernel) y = Conv<strides = [3]>(c, point)",
@@ -133,6 +137,20 @@ def test_pieces_equal_the_whole(program):
 @pytest.mark.parametrize("opset", [11, 12, 13])
 def test_opsets_whose_loops_carry_no_sequence(opset):
     model = model_of(f"{T} a = MatMul(x, t) p = Softmax<axis = 2>(a) y = MatMul(p, x)", opset)
+    assert_same_at_every_shape(model, list(chunked_variants(model)))
+
+
+def test_a_size_argument_that_depends_on_data():
+    model = model_of(
+        """i = NonZero(x) f = Cast<to = 1>(i) k = ReduceMax<keepdims = 0>(f, zero)
+        u = Unsqueeze(k, one) m = ReduceMax(x, zero) r = ReduceMax<keepdims = 0>(m, two)
+        a = Mul(u, r) found = Shape(k) columns = Shape<start = 1, end = 2>(x)
+        count = Mul(found, columns) tall = Concat<axis = 0>(count, one)
+        filled = ConstantOfShape(tall) line = Flatten<axis = 2>(a)
+        both = Concat<axis = 1>(line, filled) p = ReduceMax(both, one)
+        s = Concat<axis = 0>(found, columns)
+        b = Reshape<allowzero = 1>(p, s) y = Add(b, r)"""
+    )
     assert_same_at_every_shape(model, list(chunked_variants(model)))
 
 

@@ -130,7 +130,7 @@ class Growth:
 
 def _passage(problem: Problem, binding: Binding, cut: Cut) -> Passage | None:
     follows = problem.dialect.follows(binding, cut.axis)
-    if follows is None:
+    if follows is None or not problem.runtime.may_cut(binding, cut):
         return None
     cuts: list[Cut | None] = []
     margins: list[Fraction | int] = []

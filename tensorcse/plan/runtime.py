@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorcse.cost.roofline import Machine
-from tensorcse.ir.axes import Region
+from tensorcse.ir.axes import Cut, Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.sizes import Size
 from tensorcse.plan.sample import Sample
@@ -110,6 +110,10 @@ class Runtime(ABC):
     def least_rows(self, length: Size) -> int:
         """In a piece of an axis of that length, counted in units of the region's alignment."""
         return 1
+
+    def may_cut(self, binding: Binding, cut: Cut) -> bool:
+        """Whether it can write a region's member whose results are cut like this."""
+        return True
 
     def may_slice(self, atom: Atom) -> bool:
         """Whether a region may read it, or return it, piece by piece."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tensorcse.dialects.onnx import OnnxDialect, fences, loops
+from tensorcse.dialects.onnx import OnnxDialect, axes, fences, loops
 from tensorcse.dialects.onnx.assumptions import Assumptions
 from tensorcse.dialects.onnx.code import Code
 from tensorcse.dialects.onnx.protos import DTYPE_CODES
 from tensorcse.ir import sizes
-from tensorcse.ir.axes import CHUNKED, Region
+from tensorcse.ir.axes import CHUNKED, Cut, Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.types import Type
 from tensorcse.passes.dead_code import remove_dead_code
@@ -43,8 +43,15 @@ class OnnxRuntime(OnnxRuntimeModel):
         """Which quantized kernels are fused depends on their neighbours, and changes results."""
         return self._quantized.isdisjoint([*binding.uses(), *binding.defines()])
 
+    def may_cut(self, binding: Binding, cut: Cut) -> bool:
+        """A size argument is trimmed once for each run, and only the inputs' sizes count those."""
+        if cut.outer == 1 or not self.assumptions or not axes.size_argument(binding, cut.axis):
+            return True
+        sizes_of_inputs = {f: self.assumptions.values[f] for f in self.assumptions.sources}
+        return isinstance(sizes.substitute(cut.outer, sizes_of_inputs), int)
+
     def may_slice(self, atom: Atom) -> bool:
-        return atom.type.dtype is not None
+        return atom.type.dtype in loops.CARRIED_DTYPES
 
     def reservations(self, working_memory: int) -> list[int]:
         """Any reservation encloses the run in a loop, so one byte asks for nothing but that.
@@ -52,7 +59,7 @@ class OnnxRuntime(OnnxRuntimeModel):
         The arena rounds a region up to a power of two, and keeps it for all later runs.
         """
         assert isinstance(self.module.dialect, OnnxDialect)
-        typed = self.assumptions and all(type.dtype for type in self.assumptions.proven.values())
+        typed = self.assumptions and all(map(self.may_slice, self.assumptions.proven))
         # A loop within the enclosing one gets a pattern after all, unless it carries a sequence.
         if self.module.dialect.opset < loops.LOOPS_CARRY_SEQUENCES or self._quantized or not typed:
             return []
@@ -61,6 +68,28 @@ class OnnxRuntime(OnnxRuntimeModel):
 
     def realize(self, planned: Planned) -> Function:
         return _Writer(self.module, planned, self.assumptions).function()
+
+
+def _around_enclosure(planned: Planned) -> tuple[list[Binding], list[Binding], list[Binding]]:
+    """The bindings before the enclosing loop, in it and after it."""
+    bindings = planned.function.bindings
+    enclosed = set(enclosure(planned)[0] if planned.reserved else ())
+    if not enclosed:
+        return [], [], bindings
+    before: list[Binding] = []
+    inside: list[Binding] = []
+    after: list[Binding] = []
+    later: set[Atom] = set()
+    for binding in bindings:
+        resident = planned.usages[binding].holding is Holding.RESIDENT
+        # The runtime may fold a binding that reads a computed value, such as its static shape.
+        if resident and later.isdisjoint(binding.uses()):
+            before.append(binding)
+            continue
+        later.update(binding.defines())
+        (inside if binding in enclosed or (resident and enclosed) else after).append(binding)
+        enclosed.discard(binding)
+    return before, inside, after
 
 
 class _Writer:
@@ -76,20 +105,13 @@ class _Writer:
 
     def function(self) -> Function:
         planned = self._planned
-        inside, outside = (
-            enclosure(planned) if planned.reserved else ([], planned.function.bindings)
-        )
-        resident = (
-            [b for b in outside if planned.usages[b].holding is Holding.RESIDENT] if inside else []
-        )
-        self._write_all(resident)
+        before, inside, after = _around_enclosure(planned)
+        self._write_all(before)
         if inside:
             self._write_enclosed(
-                inside, [*(x for b in outside for x in b.uses()), *planned.function.results]
+                inside, [*(x for b in after for x in b.uses()), *planned.function.results]
             )
-        self._write_all(
-            [b for b in outside if not inside or planned.usages[b].holding is not Holding.RESIDENT]
-        )
+        self._write_all(after)
         returned = [self._value(atom) for atom in planned.function.results]
         function = replace(self._module.main, bindings=self._code.bindings, results=returned)
         remove_dead_code(function, self._dialect, {})
@@ -109,9 +131,8 @@ class _Writer:
                 (a, b) for a, b in zip(binding.results, results, strict=True) if a and b
             )
             if planned.usages[binding].holding is Holding.OWN and binding not in planned.recomputed:
-                tensors = (
-                    var for var in results if var and var.type.shape and not var.type.contents
-                )
+                usable = (var for var in results if var and fences.can_fence(var))
+                tensors = (var for var in usable if var.type.shape and not var.type.contents)
                 self._latest = next(tensors, self._latest)
 
     def _write_enclosed(self, inside: list[Binding], read_after: list[Atom]) -> None:

@@ -15,6 +15,7 @@ from tensorcse.ir.program import Atom, Binding
 
 OLDEST_OPSET = 11
 """Older opsets lack the operators that a loop over pieces is made of."""
+_SHORTEST_PIECE = 2  # rows besides its halo: a loop leaves at least these to its last piece
 
 Rule = Callable[[Node, int], Follows | None]
 RULES: dict[str, Rule] = {}
@@ -211,11 +212,16 @@ def _pad(node: Node, axis: int) -> Follows | None:
         return _first(node, Follow(axis))
     if node.attr("mode") == "wrap" or not (isinstance(before, int) and isinstance(after, int)):
         return None
-    return (
-        _first(node, Follow(axis, margin=max(before, after) + 1))
-        if min(before, after) >= 0
-        else None
-    )
+    if min(before, after) < 0:
+        return None
+    widest = max(before, after)
+    copied = widest + 1 if node.attr("mode") == "reflect" else 1
+    return _first(node, Follow(axis, margin=max(widest + 1, _to_keep(copied, before + after))))
+
+
+def _to_keep(rows: int, growth: int) -> int:
+    """The margin that leaves every piece that many operand rows, if the result is longer."""
+    return rows + growth - _SHORTEST_PIECE
 
 
 @_rule("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool")
@@ -228,8 +234,8 @@ def _windowed(node: Node, axis: int) -> Follows | None:
     if node.op == "ConvTranspose":
         return _first(node, Follow(axis, Fraction(1, stride), math.ceil(reach / stride) + 1))
     # Padding and rounding make the lengths of operand and result differ, which needs a margin too.
-    margin = max(before, after, int(reach > 1)) + stride - 1
-    return _first(node, Follow(axis, Fraction(stride), margin))
+    margin = max(before, after, int(reach > 1), _to_keep(1, before + after - reach + 1))
+    return _first(node, Follow(axis, Fraction(stride), margin + stride - 1))
 
 
 @_rule("Resize")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import onnx
 
 from tensorcse.dialects.onnx.code import Code, Number
-from tensorcse.dialects.onnx.loops import carried_tensor, loop, with_local_weights
+from tensorcse.dialects.onnx.loops import CARRIED_DTYPES, carried_tensor, loop, with_local_weights
 from tensorcse.dialects.onnx.node import known
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Atom, Binding, Function, Var
@@ -65,7 +65,8 @@ def enclosed(
 
 
 def can_fence(value: Atom) -> bool:
-    return isinstance(value, Var) and value.type.dtype is not None and value.type.shape is not None
+    type = value.type
+    return isinstance(value, Var) and type.dtype in CARRIED_DTYPES and type.shape is not None
 
 
 def fenced(value: Atom, token: Atom, code: Code) -> Atom:

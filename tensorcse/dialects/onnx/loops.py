@@ -28,6 +28,11 @@ from tensorcse.passes.lifting import close
 
 LOOP_MARK = "tensorcse: part of the plan for a memory budget"
 LOOPS_CARRY_SEQUENCES = 13  # the opset
+CARRIED_DTYPES = frozenset(
+    {"bool", "float16", "float32", "float64", "string"}
+    | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+)
+"""Those that every opset allows in a loop, a slice and a sequence."""
 _WHOLE = 1 << 40  # a piece longer than any tensor
 
 
