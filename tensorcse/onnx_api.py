@@ -74,12 +74,12 @@ def optimize_onnx(
         if plan_file is not None:
             plan_file.write_model([memory.chosen.to_json().encode()])
         if output is None:
-            memory.check(result, None, report)
+            report.checked = memory.check(result, None)
             return writing.to_proto(result), report
         with writing.staged(
             result, output, lambda n: on_step(f"writing {show_bytes(n)}")
         ) as written:
-            memory.check(result, written.path, report)
+            report.checked = memory.check(result, written.path)
     report.bytes_after, report.data_file = written.nbytes, written.data_name
     return output, report
 

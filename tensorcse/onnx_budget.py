@@ -6,6 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -57,43 +58,54 @@ class Scale:
                 return None
 
 
-def meet_budget(
-    problem: OnnxProblem,
-    budget: Budget,
-    original: int,
-    scale: Scale | None,
-    on_step: Callable[[str], object],
-) -> tuple[Outcome, MemoryReport]:
+class BudgetSearch:
     """Without a `scale`, the prediction has to do."""
-    on_step("planning")
-    planner = Planner(problem)
-    limit = budget.in_bytes(original)
-    safe = aim = limit / (1 + _NOISE_SHARE)
-    needs: dict[Outcome, float] = {}
 
-    def need(outcome: Outcome) -> float:
-        if outcome not in needs:
-            on_step(f"measuring plan {len(needs) + 1}")
-            weighed = scale.candidate(problem.export(outcome.state)) if scale else outcome.predicted
-            needs[outcome] = math.inf if weighed is None else weighed
-        return needs[outcome]
+    def __init__(
+        self, problem: OnnxProblem, scale: Scale | None, on_step: Callable[[str], object]
+    ) -> None:
+        on_step("planning")
+        self._problem, self._scale, self._on_step = problem, scale, on_step
+        self._planner = Planner(problem)
+        self._needs: dict[Outcome, float] = {}
 
-    for _ in range(0 if budget.is_least else _MAX_ATTEMPTS):
-        best = planner.within(aim)
-        if need(best) <= safe or best.predicted > aim:
-            break
-        aim = best.predicted * min(0.97, max(0.5, safe / need(best)))
-    if min(needs.values(), default=math.inf) > safe:
-        candidates = [*planner.leanest()[:_LEANEST_MEASURED], planner.unplanned, *needs]
-        enough = max(safe, 1.02 * min(map(need, candidates)) * budget.is_least)
-        best = min(candidates, key=lambda o: (max(need(o), enough), o.state.extra_seconds))
-    advice = obstacle(problem.runtime.module)
-    if need(best) == math.inf:
-        raise BudgetError(best.shortfall(limit, "more than this machine has") + advice)
-    if need(best) > safe and not budget.is_least:
-        least = show_bytes(int(need(best) * (1 + _NOISE_SHARE)))
-        how = "measured, with room for noise" if scale else "predicted"
-        raise BudgetError(best.shortfall(limit, f"{least} ({how})") + advice)
-    report = best.report(None if budget.is_least else limit, original)
-    report.optimized, report.optimized_measured = int(need(best)), scale is not None
-    return best, report
+    def meet(self, budget: Budget, original: int) -> tuple[Outcome, MemoryReport]:
+        limit = budget.in_bytes(original)
+        best = self._best(limit / (1 + _NOISE_SHARE))
+        need, advice = self._need(best), obstacle(self._problem.runtime.module)
+        if need == math.inf:
+            raise BudgetError(best.shortfall(limit, "more than this machine has") + advice)
+        if need * (1 + _NOISE_SHARE) > limit and not budget.is_least:
+            least = show_bytes(int(need * (1 + _NOISE_SHARE)))
+            how = "measured, with room for noise" if self._scale else "predicted"
+            raise BudgetError(best.shortfall(limit, f"{least} ({how})") + advice)
+        report = best.report(None if budget.is_least else limit, original)
+        report.optimized, report.optimized_measured = int(need), self._scale is not None
+        return best, report
+
+    def reject(self, outcome: Outcome) -> None:
+        self._needs[outcome] = math.inf
+
+    def _best(self, safe: float) -> Outcome:
+        """The fastest plan found within `safe`, or else the leanest."""
+        aim = safe
+        for _ in range(_MAX_ATTEMPTS if safe else 0):
+            outcome = self._planner.within(aim)
+            if self._need(outcome) <= safe:
+                return outcome
+            if outcome.predicted > aim:
+                break
+            aim = outcome.predicted * min(0.97, max(0.5, safe / self._need(outcome)))
+        allowed = (o for o in self._planner.leanest() if self._needs.get(o) != math.inf)
+        candidates = [*islice(allowed, _LEANEST_MEASURED), self._planner.unplanned, *self._needs]
+        enough = safe or 1.02 * min(map(self._need, candidates))
+        return min(candidates, key=lambda o: (max(self._need(o), enough), o.state.extra_seconds))
+
+    def _need(self, outcome: Outcome) -> float:
+        if self._scale is None:
+            return outcome.predicted
+        if outcome not in self._needs:
+            self._on_step(f"measuring plan {len(self._needs) + 1}")
+            weighed = self._scale.candidate(self._problem.export(outcome.state))
+            self._needs[outcome] = math.inf if weighed is None else weighed
+        return self._needs[outcome]

@@ -12,7 +12,7 @@ from tensorcse.check.signature import Feeds, load_feeds, require_shapes, signatu
 from tensorcse.dialects.onnx.assumptions import input_sizes
 from tensorcse.dialects.onnx.fences import FENCE_MARK
 from tensorcse.dialects.onnx.loops import LOOP_MARK
-from tensorcse.errors import BudgetError, InputError
+from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.ir.program import Function, Module
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.onnx_planning import OnnxProblem, keep_apart, sample_of
@@ -21,7 +21,7 @@ from tensorcse.plan.planner import Outcome, Planner
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
-from tensorcse.report import MemoryReport, Report
+from tensorcse.report import CheckedRun, MemoryReport
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.measuring import can_measure
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
@@ -29,6 +29,7 @@ from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 if TYPE_CHECKING:
     from tensorcse.onnx_api import OnStep, Options
 
+_MAX_FAILED_CHECKS = 8
 _CLEAR_HARM = 1.1  # the error of a prediction, which is no reason to restructure a model
 
 
@@ -48,6 +49,7 @@ class MemoryJob:
         self._options, self._on_step = options, on_step
         self._scratch = None if output is None else output.parent
         self._original_fits, self.sets_order = True, False
+        self._checked: list[CheckedRun] = []
         self.notes: list[str] = []
         if options.budget is not None and options.plan is not None:
             raise InputError("a saved plan has its own memory need; leave the budget out")
@@ -168,7 +170,7 @@ class MemoryJob:
         self.sets_order = True
 
     def _meet_budget(self, problem: OnnxProblem, predicted: int) -> tuple[State, MemoryReport]:
-        from tensorcse.onnx_budget import Scale, meet_budget
+        from tensorcse.onnx_budget import BudgetSearch, Scale
 
         assert self._options.budget is not None
         scale = Scale(self._feeds or {}, self._scratch) if can_measure() else None
@@ -180,28 +182,42 @@ class MemoryJob:
             measured = scale.original(self._model, self._path, predicted)
             self._checks, self._original_fits = True, measured is not None
         need = predicted if measured is None else measured
-        outcome, report = meet_budget(problem, self._options.budget, need, scale, self._on_step)
-        report.original_measured = measured is not None
-        return outcome.state, report
+        if not self._original_fits:
+            self.notes.append(
+                "The original does not fit in this machine, so its need is predicted, "
+                "and a percentage refers to that."
+            )
+            if not input_sizes(self._module):
+                self.notes.append("Its sizes are fixed, so outputs could not be compared.")
+                self._checks = False
+        search = BudgetSearch(problem, scale, self._on_step)
+        failures: list[CheckError] = []
+        while len(failures) < _MAX_FAILED_CHECKS:
+            try:
+                outcome, report = search.meet(self._options.budget, need)
+                self.check(problem.export(outcome.state), None)
+            except CheckError as error:  # some models amplify how a kernel rounds on a piece
+                failures.append(error)
+                search.reject(outcome)
+            except BudgetError:
+                if not failures:
+                    raise
+                break
+            else:
+                report.original_measured = measured is not None
+                return outcome.state, report
+        raise failures[0]
 
-    def check(self, result: OnnxModel, staged: Path | None, report: Report) -> None:
-        if not self._checks:
-            return
-        from tensorcse.check.checker import Checker
+    def check(self, result: OnnxModel, staged: Path | None) -> list[CheckedRun]:
+        """A plan for a budget has been checked already, when it was chosen."""
+        if self._checks and not self._checked:
+            from tensorcse.check.checker import Checker
 
-        if self._original_fits:
-            checker = Checker(self._model, self._path, self._given, self._asked, self._on_step)
-            report.checked = checker.run(result, staged)
-            return
-        report.notes.append(
-            "The original does not fit in this machine, so its need is predicted, "
-            "and a percentage refers to that."
-        )
-        if not input_sizes(self._module):
-            report.notes.append("Its sizes are fixed, so outputs could not be compared.")
-            return
-        checker = Checker(self._model, self._path, None, {}, self._on_step, large=False)
-        report.checked = checker.run(result, staged)
+            fits = self._original_fits
+            inputs, shapes = (self._given, self._asked) if fits else (None, {})
+            checker = Checker(self._model, self._path, inputs, shapes, self._on_step, large=fits)
+            self._checked = checker.run(result, staged)
+        return self._checked
 
 
 def _predict(state: State | None, runtime: OnnxRuntime, sample: Sample) -> int:

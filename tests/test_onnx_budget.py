@@ -8,6 +8,7 @@ import pytest
 
 import tensorcse
 from tensorcse import cli, onnx_memory
+from tensorcse.check.checker import Checker
 from tensorcse.plan.budget import Budget
 from tensorcse.runtimes import measuring
 from tests.small_models import contents, model_of, save, weight
@@ -124,6 +125,22 @@ def test_a_budget_out_of_reach_writes_nothing(tmp_path, capsys):
     assert "the least is" in message
     assert "'big' [2048,2048] of 16.0 MiB" in message
     assert contents(tmp_path) == before
+
+
+def test_a_plan_that_fails_the_check_gives_way_to_another(monkeypatch):
+    check, checked = Checker.run, []
+
+    def fail_once(checker, model, staged):
+        checked.append(model.proto)
+        if len(checked) == 1:
+            raise tensorcse.CheckError("rounded")
+        return check(checker, model, staged)
+
+    monkeypatch.setattr(Checker, "run", fail_once)
+    _, report = tensorcse.optimize(attention(), memory_budget="60%", inputs=feeds(1, 2048))
+    first, second = checked
+    assert first != second
+    assert report.memory.optimized <= report.memory.budget
 
 
 def test_dynamic_sizes_need_a_sample():

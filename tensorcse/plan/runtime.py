@@ -104,7 +104,7 @@ class Runtime(ABC):
         return True
 
     def overwritable(self, region: Region) -> list[Atom]:
-        """The inputs that it stores the output into, piece by piece, if nothing reads them later."""
+        """The inputs that it may store the output into, if nothing reads them later."""
         return []
 
     def least_rows(self, length: Size) -> int:
