@@ -95,9 +95,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         for lines in (chain, wide):
             small, large = (many_nodes(lines, nodes, Path(name)) for nodes in (15_000, 150_000))
-            print(
-                f"{lines.__name__}: 15,000 nodes {small:.2f} s, 150,000 {large:.2f} s, ratio {large / small:.1f}"
-            )
+            print(f"{lines.__name__}: {small:.2f} s, ten times the nodes {large / small:.1f}x that")
         usage = large_weights(Path(name))
         print(f"3 GiB of external data: {usage.seconds:.1f} s, {usage.peak_mib:.0f} MiB")
     for nodes in (3_000, 12_000):

@@ -10,7 +10,6 @@ from tensorcse.passes.lifting import lift, snapshot
 from tensorcse.passes.simplify import simplify
 from tensorcse.report import MemoryReport, Report
 
-
 Planning = Callable[[Function], MemoryReport | None]
 """Gets the original's main function, with types, and may replace that of the module."""
 

@@ -66,7 +66,7 @@ def nest(body: Body) -> Body:
 
 
 def snapshot(function: Function) -> Function:
-    """A copy of a function with closed bodies. It shares the variables, so simplifying types it too."""
+    """A copy of a lifted function. It shares the variables, so simplifying types it too."""
     bindings = [
         replace(b, results=list(b.results), bodies=[replace(body) for body in b.bodies])
         for b in function.bindings
