@@ -21,7 +21,8 @@ from tensorcse.report import MemoryReport
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes import measuring
 
-_MAX_ATTEMPTS, _LEANEST_MEASURED = 6, 3
+_MAX_ATTEMPTS, _LEANEST_MEASURED = 6, 10
+_WORTH_MEASURING = 0.9  # of the least need so far
 _NOISE_SHARE = 0.015  # so that measuring again still finds it within
 
 
@@ -97,7 +98,10 @@ class BudgetSearch:
                 break
             aim = outcome.predicted * min(0.97, max(0.5, safe / self._need(outcome)))
         allowed = (o for o in self._planner.leanest() if self._needs.get(o) != math.inf)
-        candidates = [*islice(allowed, _LEANEST_MEASURED), self._planner.unplanned, *self._needs]
+        candidates = [self._planner.unplanned, *self._needs]
+        for outcome in islice(allowed, _LEANEST_MEASURED):
+            if outcome.predicted < _WORTH_MEASURING * min(map(self._need, candidates)):
+                candidates.append(outcome)
         enough = safe or 1.02 * min(map(self._need, candidates))
         return min(candidates, key=lambda o: (max(self._need(o), enough), o.state.extra_seconds))
 

@@ -144,9 +144,7 @@ def test_the_output_may_not_be_the_data_file(fail):
 
 
 def test_a_failed_check_keeps_the_old_output(fail, monkeypatch):
-    monkeypatch.setattr(
-        onnx_api, "export_onnx", lambda _, **_options: from_proto(repeating(seed=1))
-    )
+    monkeypatch.setattr(onnx_api, "export_onnx", lambda *_, **__: from_proto(repeating(seed=1)))
     Path("out.onnx").write_text("old")
     assert "check failed: output 'y'" in fail("optimize in.onnx out.onnx --check", status=1)
 

@@ -183,4 +183,4 @@ class _Writer:
         sample = Sample(self._assumptions.values)
         loop = loops.RegionLoop(region, self._code, self._value, self._proven, self._dialect.opset)
         guard = self._assumptions.guard(self._code)
-        loop.write(result, guard, lambda atom, axis: sample.shape(atom)[axis])
+        loop.write(result, guard, sample.shape)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import reduce
 
 import onnx
 from onnx import TypeProto, helper
@@ -35,6 +36,8 @@ CARRIED_DTYPES = frozenset(
 """Those that every opset allows in a loop, a slice and a sequence."""
 _WHOLE = 1 << 40  # a piece longer than any tensor
 
+ShapeAtSample = Callable[[Atom], tuple[int, ...]]
+
 
 class RegionLoop:
     """`value` and `proven` give the written value and the always-true type of a planned one."""
@@ -57,17 +60,16 @@ class RegionLoop:
         self,
         result: Var,
         guard: Atom | None,
-        extent: Callable[[Atom, int], int],
+        shape: ShapeAtSample,
     ) -> None:
-        """Where `guard` is false the axis facts may not hold, and there is one piece only.
-
-        `extent` gives sizes at the sample.
-        """
+        """Where `guard` is false the axis facts may not hold, and there is one piece only."""
         region, outer, body = self._region, self._outer, self._body
         piece: Number = region.piece
         if guard is not None:
-            piece = outer.emit("Where", guard, piece, _WHOLE)
-        length = self._length(extent)
+            piece = outer.emit(
+                "Where", outer.emit("And", guard, self._is_large(shape)), piece, _WHOLE
+            )
+        length = self._length(shape)
         trips = outer.at_least(
             outer.emit("Div", outer.add(length, outer.subtract(piece, 1)), piece), 1
         )
@@ -121,14 +123,21 @@ class RegionLoop:
         self._body.bindings.append(Binding("If", (is_first,), [result], {}, branches))
         return result
 
-    def _length(self, extent: Callable[[Atom, int], int]) -> Number:
+    def _is_large(self, shape: ShapeAtSample) -> Atom:
+        """Inputs that are no larger than one piece of the sample's may as well run whole."""
+        outer, sliced = self._outer, [atom for atom, cut in self._region.inputs() if cut]
+        one_piece = int(sum(math.prod(shape(atom)) for atom in sliced) * self._region.share)
+        counts: list[Number] = [outer.emit("Size", self._value(atom)) for atom in sliced]
+        return outer.emit("Less", one_piece, reduce(outer.add, counts))
+
+    def _length(self, shape: ShapeAtSample) -> Number:
         """The output's rows, or with a halo a little fewer; the last piece takes what is left."""
         region = self._region
         anchor, cut = next((atom, cut) for atom, cut in region.inputs() if cut is not None)
         rows = self._outer.scale(self._outer.extent(self._value(anchor), cut.axis), 1 / cut.scale)
         if not region.halo:
             return rows
-        lost = math.ceil(extent(anchor, cut.axis) / cut.scale - region.length)
+        lost = math.ceil(shape(anchor)[cut.axis] / cut.scale - region.length)
         return self._outer.subtract(rows, lost + region.alignment + 1)
 
     def _write_member(self, member: Binding) -> None:
