@@ -30,7 +30,7 @@ def optimizing(workload: OnnxWorkload, folder: Path) -> dict[str, object]:
     nodes, usage = {}, {}
     for tool in ("tensorcse", *peers.PEERS):
         target = folder / f"{tool}.onnx"
-        used = measure(peers.command(tool, workload.path(), target), repeats=2)
+        used = measure(peers.command(tool, workload.path(), target))
         if used.status == 0 and _loads(target):
             nodes[tool], usage[tool] = peers.operators(target).total(), used
     ours, timed = usage["tensorcse"], [usage[tool] for tool in _TIMED_PEERS if tool in usage]
@@ -122,7 +122,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             groups.setdefault(workload.group, []).append(optimizing(workload, Path(folder)))
             runs.append(running(workload, Path(folder)))
-        print(workload.name, "done", file=sys.stderr)
+        print(groups[workload.group][-1], runs[-1], file=sys.stderr)
     for group, rows in groups.items():
         ratios = (key for key in rows[0] if key.endswith("ratio"))
         means = {key: statistics.geometric_mean(row[key] for row in rows) for key in ratios}
