@@ -15,6 +15,7 @@ from tensorcse.onnx_files.reading import from_proto
 from tensorcse.onnx_planning import OnnxProblem
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.planner import Planner
+from tensorcse.plan.policies import find_policy
 
 _WEIGHT_SIDE, _WEIGHTS = 4096, 48  # 3 GiB
 
@@ -85,7 +86,7 @@ def planning_seconds(nodes: int) -> float:
     module = import_onnx(from_proto(model_of(encoder(nodes), "batch,length,128", **weights)))
     simplify(module)
     start = time.perf_counter()
-    planner = Planner(OnnxProblem(module, {"x0": (1, 4096, 128)}, None))
+    planner = Planner(OnnxProblem(module, {"x0": (1, 4096, 128)}, None), find_policy(None))
     budget = planner.unplanned.predicted / 4
     assert planner.within(budget).predicted <= budget
     return time.perf_counter() - start

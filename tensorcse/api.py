@@ -31,6 +31,7 @@ def optimize(
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
     memory_budget: str | int | None = None,
+    policy: PathLike | None = None,
     plan: PathLike | None = None,
     save_plan: PathLike | None = None,
 ) -> tuple[ModelProto, Report]: ...
@@ -43,16 +44,24 @@ def optimize(
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
     memory_budget: str | int | None = None,
+    policy: PathLike | None = None,
     plan: PathLike | None = None,
     save_plan: PathLike | None = None,
 ) -> tuple[Path, Report]: ...
 @overload
 def optimize(
-    model: ExportedProgram, *, memory_budget: str | int | None = None
+    model: ExportedProgram,
+    *,
+    memory_budget: str | int | None = None,
+    policy: PathLike | None = None,
 ) -> tuple[ExportedProgram, Report]: ...
 @overload
 def optimize(
-    model: GraphModule, example_inputs: Sequence[Any], *, memory_budget: str | int | None = None
+    model: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    memory_budget: str | int | None = None,
+    policy: PathLike | None = None,
 ) -> tuple[GraphModule, Report]: ...
 def optimize(
     model: Any,
@@ -63,6 +72,7 @@ def optimize(
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
     memory_budget: str | int | None = None,
+    policy: PathLike | None = None,
     plan: PathLike | None = None,
     save_plan: PathLike | None = None,
 ) -> tuple[Any, Report]:
@@ -77,6 +87,7 @@ def optimize(
         inputs: Real inputs for the check, by name or as an .npz file. Implies `check`.
         input_shapes: The shapes to expect, by input name. Dynamic sizes stay dynamic.
         memory_budget: The working memory to stay within: "512MiB", "25%", "min", or bytes.
+        policy: What chooses the plan: a name such as "heuristic", or a trained policy's file.
         plan: Replay the ONNX memory plan in this file.
         save_plan: Store the ONNX memory plan in this file.
 
@@ -94,7 +105,9 @@ def optimize(
         from tensorcse.onnx_api import Options, optimize_onnx
 
         source = Path(model) if isinstance(model, str | os.PathLike) else model
-        options = Options(check, inputs, input_shapes or {}, budget, _path(plan), _path(save_plan))
+        options = Options(
+            check, inputs, input_shapes or {}, budget, _path(plan), _path(save_plan), policy
+        )
         return optimize_onnx(source, _path(output), options)
 
     if not (is_graph_module or _is_instance(model, "torch.export", "ExportedProgram")):
@@ -110,10 +123,10 @@ def optimize(
     from tensorcse import torch_api
 
     if not is_graph_module:
-        return torch_api.optimize_exported(model, memory_budget)
+        return torch_api.optimize_exported(model, memory_budget, policy)
     if example_inputs is None:
         raise InputError("a GraphModule needs example inputs: optimize(module, (x, y))")
-    return torch_api.optimize_graph_module(model, example_inputs, memory_budget)
+    return torch_api.optimize_graph_module(model, example_inputs, memory_budget, policy)
 
 
 def _path(path: PathLike | None) -> Path | None:

@@ -16,6 +16,8 @@ from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_memory import InductorRuntime
 from tensorcse.torch_planning import TorchPlanning
 
+_PLANNING = ("memory_budget", "policy", "capture")
+
 
 def inductor_backend(
     module: fx.GraphModule,
@@ -26,8 +28,8 @@ def inductor_backend(
 ) -> Callable[..., Any]:
     """Remove repeated work, then compile with Inductor.
 
-    `options` are Inductor's own, "mode", "memory_budget", and "report", a function that gets each
-    graph's Report.
+    `options` are Inductor's own, "mode", "memory_budget", "policy", "capture", and "report", a
+    function that gets each graph's Report.
     """
     rest = dict(options or {})
     optimizer = _Optimizer("inductor", rest)
@@ -40,7 +42,7 @@ def inductor_backend(
         optimizer.rewrite,
         mode,
         rest,
-        key=optimizer.planning.budget,
+        key=optimizer.planning.identity(),
         always_rewrite=optimizer.is_watched,
     )
     optimizer.deliver()
@@ -63,7 +65,8 @@ def eager_backend(
     optimizer = _Optimizer("eager", rest)
     if unknown := [*rest, *(["mode"] if mode else [])]:
         raise InputError(
-            f"tensorcse_eager has no option {unknown[0]!r}; it takes 'memory_budget' and 'report'"
+            f"tensorcse_eager has no option {unknown[0]!r}; "
+            "it takes 'memory_budget', 'policy', 'capture' and 'report'"
         )
     compiled = eager.compile_graph(module, inputs, optimizer.rewrite)
     optimizer.deliver()
@@ -82,12 +85,12 @@ class _Optimizer:
             raise InputError(f"the option 'report' must be a function, not {self._on_report!r}")
         self._runtime: Runtime = runtime
         model = InductorRuntime if runtime == "inductor" else EagerRuntime
-        self.planning = TorchPlanning(model, options.pop("memory_budget", None))
+        self.planning = TorchPlanning(model, *(options.pop(name, None) for name in _PLANNING))
         self._reports: list[Report] = []
 
     @property
     def is_watched(self) -> bool:
-        return self._on_report is not None or self.planning.budget is not None
+        return any((self._on_report, self.planning.budget, self.planning.capture))
 
     def rewrite(self, graph: fx.GraphModule) -> None:
         module = import_graph(graph, self._runtime)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnx import ModelProto
 
+from tensorcse.errors import InputError
 from tensorcse.exporters.onnx import export_onnx
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.program import Module
@@ -24,6 +26,7 @@ from tensorcse.report.text import show_bytes
 
 if TYPE_CHECKING:
     from tensorcse.api import Inputs, InputShapes
+    from tensorcse.report.explanation import Explanation
 
 OnStep = Callable[[str], object]
 """Told what is being done now, in a few words."""
@@ -39,6 +42,8 @@ class Options:
     budget: Budget | None = None
     plan: Path | None = None
     save_plan: Path | None = None
+    policy: str | PathLike[str] | None = None
+    predict_only: bool = False
 
 
 def optimize_onnx(
@@ -63,7 +68,7 @@ def optimize_onnx(
         counts = count_operators(module)
         report, result = Report(counts, counts), original
     else:
-        report = optimize_module(module, memory.plan)
+        report = optimize_module(module, memory.plan, memory.merging())
         with _naming(path):
             result = export_onnx(module, as_run_order=memory.sets_order)
     report.notes += memory.notes
@@ -82,6 +87,18 @@ def optimize_onnx(
             report.checked = memory.check(result, written.path)
     report.bytes_after, report.data_file = written.nbytes, written.data_name
     return output, report
+
+
+def explain_onnx(path: Path, options: Options, on_step: OnStep = lambda _: None) -> Explanation:
+    on_step("reading")
+    module = import_named(model := reading.read(path), path)
+    memory = MemoryJob(module, model, path, None, options, on_step)
+    if memory.keeps_existing_plan():
+        raise InputError(f"{path}: carries a memory plan; explain its original, with --plan")
+    on_step("optimizing")
+    report = optimize_module(module, memory.plan, memory.merging())
+    report.notes += memory.notes
+    return memory.explanation(report)
 
 
 def import_named(model: OnnxModel, path: Path | None) -> Module:

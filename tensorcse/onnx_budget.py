@@ -16,7 +16,9 @@ from tensorcse.onnx_files import writing
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.onnx_planning import OnnxProblem, obstacle
 from tensorcse.plan.budget import Budget
+from tensorcse.plan.moves import Move
 from tensorcse.plan.planner import Outcome, Planner
+from tensorcse.plan.policies.base import Heuristic, Policy
 from tensorcse.report import MemoryReport
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes import measuring
@@ -63,16 +65,28 @@ class BudgetSearch:
     """Without a `scale`, the prediction has to do."""
 
     def __init__(
-        self, problem: OnnxProblem, scale: Scale | None, on_step: Callable[[str], object]
+        self,
+        problem: OnnxProblem,
+        policy: Policy,
+        scale: Scale | None,
+        on_step: Callable[[str], object],
     ) -> None:
         on_step("planning")
         self._problem, self._scale, self._on_step = problem, scale, on_step
-        self._planner = Planner(problem)
+        self._policies = [policy, *[Heuristic()] * policy.guarded]
+        self._planners: dict[Policy, Planner] = {}
         self._needs: dict[Outcome, float] = {}
+        self._weighed: dict[tuple[Move, ...], float] = {}
 
     def meet(self, budget: Budget, original: int) -> tuple[Outcome, MemoryReport]:
         limit = budget.in_bytes(original)
-        best = self._best(limit / (1 + _NOISE_SHARE))
+        safe = limit / (1 + _NOISE_SHARE)
+        for policy in self._policies:  # measurements steer each down its own path
+            if policy not in self._planners:
+                self._planners[policy] = Planner(self._problem, policy)
+            best = self._best(self._planners[policy], safe)
+            if budget.is_least or self._need(best) <= safe:
+                break
         need, advice = self._need(best), obstacle(self._problem.runtime.module)
         if need == math.inf:
             raise BudgetError(best.shortfall(limit, "more than this machine has") + advice)
@@ -80,25 +94,25 @@ class BudgetSearch:
             least = show_bytes(int(need * (1 + _NOISE_SHARE)))
             how = "measured, with room for noise" if self._scale else "predicted"
             raise BudgetError(best.shortfall(limit, f"{least} ({how})") + advice)
-        report = best.report(None if budget.is_least else limit, original)
+        report = best.report(None if budget.is_least else limit, original, policy.name)
         report.optimized, report.optimized_measured = int(need), self._scale is not None
         return best, report
 
     def reject(self, outcome: Outcome) -> None:
-        self._needs[outcome] = math.inf
+        self._needs[outcome] = self._weighed[outcome.state.moves] = math.inf
 
-    def _best(self, safe: float) -> Outcome:
+    def _best(self, planner: Planner, safe: float) -> Outcome:
         """The fastest plan found within `safe`, or else the leanest."""
         aim = safe
         for _ in range(_MAX_ATTEMPTS if safe else 0):
-            outcome = self._planner.within(aim)
+            outcome = planner.within(aim)
             if self._need(outcome) <= safe:
                 return outcome
             if outcome.predicted > aim:
                 break
             aim = outcome.predicted * min(0.97, max(0.5, safe / self._need(outcome)))
-        allowed = (o for o in self._planner.leanest() if self._needs.get(o) != math.inf)
-        candidates = [self._planner.unplanned, *self._needs]
+        allowed = (o for o in planner.leanest() if self._needs.get(o) != math.inf)
+        candidates = [planner.unplanned, *self._needs]
         for outcome in islice(allowed, _LEANEST_MEASURED):
             if outcome.predicted < _WORTH_MEASURING * min(map(self._need, candidates)):
                 candidates.append(outcome)
@@ -108,8 +122,8 @@ class BudgetSearch:
     def _need(self, outcome: Outcome) -> float:
         if self._scale is None:
             return outcome.predicted
-        if outcome not in self._needs:
-            self._on_step(f"measuring plan {len(self._needs) + 1}")
+        if (moves := outcome.state.moves) not in self._weighed:
+            self._on_step(f"measuring plan {len(self._weighed) + 1}")
             weighed = self._scale.candidate(self._problem.export(outcome.state))
-            self._needs[outcome] = math.inf if weighed is None else weighed
-        return self._needs[outcome]
+            self._weighed[moves] = math.inf if weighed is None else weighed
+        return self._needs.setdefault(outcome, self._weighed[moves])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,19 +17,29 @@ from tensorcse.dialects.onnx.loops import LOOP_MARK
 from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.ir.program import Function, Module
 from tensorcse.onnx_files.model import OnnxModel
-from tensorcse.onnx_planning import OnnxProblem, keep_apart, sample_of
+from tensorcse.onnx_planning import (
+    OnnxProblem,
+    keep_apart,
+    nominal_shapes,
+    sample_of,
+    unknown_sizes,
+)
+from tensorcse.passes.sweep import MayMerge
 from tensorcse.plan import no_harm, stored
 from tensorcse.plan.planner import Outcome, Planner
+from tensorcse.plan.policies import NAMES, find_policy
+from tensorcse.plan.policies.base import Policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
-from tensorcse.report import CheckedRun, MemoryReport
+from tensorcse.report import CheckedRun, MemoryReport, Report
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.measuring import can_measure
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 
 if TYPE_CHECKING:
     from tensorcse.onnx_api import OnStep, Options
+    from tensorcse.report.explanation import Explanation
 
 _MAX_FAILED_CHECKS = 8
 _CLEAR_HARM = 1.1  # the error of a prediction, which is no reason to restructure a model
@@ -50,8 +62,10 @@ class MemoryJob:
         self._scratch = None if output is None else output.parent
         self._original_fits, self.sets_order = True, False
         self._checked: list[CheckedRun] = []
+        self._state: State | None = None
         self.notes: list[str] = []
-        if options.budget is not None and options.plan is not None:
+        self._policy, plan = _policy_and_plan(options)
+        if options.budget is not None and plan is not None:
             raise InputError("a saved plan has its own memory need; leave the budget out")
         if (
             output is not None
@@ -62,15 +76,21 @@ class MemoryJob:
         signature = signature_of(model.proto)
         self._given = None if options.inputs is None else load_feeds(signature, options.inputs)
         self._asked = require_shapes(signature, options.input_shapes)
-        self._checks = options.check or self._given is not None
+        self._may_run = can_measure() and not options.predict_only
+        self._needs_sample = options.budget is not None or options.predict_only
+        self._checks = (options.check or self._given is not None) and not options.predict_only
         if self._checks:
             import tensorcse.runtimes.onnxruntime  # noqa: F401 - names the extra if it is missing
-        wanted = options.plan is not None or options.save_plan is not None
+        wanted = plan is not None or options.save_plan is not None
         self.chosen = stored.Plan(stored.fingerprint(module.main) if wanted else "", {}, ())
-        self._replayed = None if options.plan is None else self._load(options.plan)
+        self._replayed = None if plan is None else self._load(plan)
+        if self._replayed is not None:
+            self._policy = find_policy(self._replayed.merging)
+        if self._policy.may_merge is not None:
+            self.chosen = replace(self.chosen, merging=self._policy.name)
         self._feeds = self._sample_feeds()
         if self._replayed and self._replayed.for_budget and self._feeds is None:
-            raise InputError(f"{options.plan}: the plan does not fit this model's inputs")
+            raise InputError(f"{plan}: the plan does not fit this model's inputs")
 
     def _load(self, path: Path) -> stored.Plan:
         plan = stored.load(path)
@@ -79,11 +99,11 @@ class MemoryJob:
         return plan
 
     def _sample_feeds(self) -> Feeds | None:
-        """The inputs to plan for. Only a budget cannot do without."""
+        """The inputs to plan for. A budget or a prediction cannot do without."""
         shapes = self._asked if self._replayed is None else self._replayed.input_shapes
         if self._given is not None and not shapes:
             return self._given
-        if not shapes and self._options.budget is None and self._replayed is None:
+        if not shapes and not self._needs_sample and self._replayed is None:
             return None
         from tensorcse.check.samples import sample_feeds
 
@@ -93,7 +113,7 @@ class MemoryJob:
         try:
             return sample_feeds(self._model.proto, shapes)
         except InputError:
-            if self._options.budget is not None:
+            if self._needs_sample:
                 raise
             return None
 
@@ -112,11 +132,11 @@ class MemoryJob:
         if not marks or (LOOP_MARK not in marks and (budget is not None or self._replayed)):
             self.notes += ["The model's earlier memory plan was replaced."] * bool(marks)
             return False
-        if budget is not None:
+        if budget is not None and not self._options.predict_only:
             from tensorcse.onnx_budget import Scale
 
             scale = Scale(self._feeds or {}, None)
-            need = scale.original(self._model, self._path, 0) if can_measure() else None
+            need = scale.original(self._model, self._path, 0) if self._may_run else None
             if need is None or need > budget.in_bytes(need):
                 has = "" if need is None else f", which needs {show_bytes(need)}"
                 raise BudgetError(
@@ -125,33 +145,42 @@ class MemoryJob:
         self.notes.append("The model already carries a memory plan, and was left as it is.")
         return True
 
+    def merging(self) -> MayMerge | None:
+        if self._policy.may_merge is None:
+            return None
+        shapes = nominal_shapes(self._module) | self._shapes()
+        return self._policy.merging(sample_of(self._module, shapes))
+
     def plan(self, original: Function) -> MemoryReport | None:
         module, shapes = self._module, self._shapes()
         runtime, sample = (
             OnnxRuntime(module),
             None if self._feeds is None else sample_of(module, shapes),
         )
-        predicted = (
-            runtime.unplanned_memory(no_harm.as_run(original, runtime), sample) if sample else 0
+        self._original = no_harm.as_run(original, runtime) if sample else original
+        self._predicted = predicted = (
+            runtime.unplanned_memory(self._original, sample) if sample else 0
         )
         self.chosen = replace(self.chosen, input_shapes=shapes if sample else {})
         replaying = self._replayed is not None and self._replayed.for_budget
         if self._options.budget is None and not replaying:
+            if self._policy.may_merge is not None:
+                return None
             state = keep_apart(runtime, original, sample)
             if sample is None or _predict(
                 state, runtime, sample
             ) <= _CLEAR_HARM * no_harm.allowance(predicted):
                 self._keep_apart(state)
                 return None
-        problem = OnnxProblem(module, shapes, self._feeds if can_measure() else None)
+        problem = OnnxProblem(module, shapes, self._feeds if self._may_run else None)
         if problem.depends_on_data:  # sizes that the original's own types leave open
             predicted = Outcome.of(State.initial(problem)).predicted
         if self._replayed is not None and replaying:
             state = self._replayed.replay(problem)
-            report = Outcome.of(state).report(None, predicted)
+            report = Outcome.of(state).report(None, predicted, "replay")
         elif self._options.budget is None:
-            outcome = Planner(problem).within(no_harm.allowance(predicted))
-            state, report = outcome.state, outcome.report(None, predicted)
+            outcome = Planner(problem, self._policy).within(no_harm.allowance(predicted))
+            state, report = outcome.state, outcome.report(None, predicted, self._policy.name)
             self.notes.append("A memory plan keeps the result within the original's need.")
         else:
             state, report = self._meet_budget(problem, predicted)
@@ -166,18 +195,18 @@ class MemoryJob:
                 self.notes.append(f"{count} repeats were kept apart: sharing would cost memory.")
 
     def _realize(self, state: State) -> None:
-        self._module.main = state.problem.runtime.realize(state.planned())
+        self._state, self._module.main = state, state.problem.runtime.realize(state.planned())
         self.sets_order = True
 
     def _meet_budget(self, problem: OnnxProblem, predicted: int) -> tuple[State, MemoryReport]:
         from tensorcse.onnx_budget import BudgetSearch, Scale
 
         assert self._options.budget is not None
-        scale = Scale(self._feeds or {}, self._scratch) if can_measure() else None
+        scale = Scale(self._feeds or {}, self._scratch) if self._may_run else None
         measured = None
-        if scale is None:
+        if scale is None and not self._options.predict_only:
             self.notes.append("Nothing was measured: that needs Linux and the 'onnxruntime' extra.")
-        else:
+        elif scale is not None:
             self._on_step("measuring the original")
             measured = scale.original(self._model, self._path, predicted)
             self._checks, self._original_fits = True, measured is not None
@@ -190,7 +219,7 @@ class MemoryJob:
             if not input_sizes(self._module):
                 self.notes.append("Its sizes are fixed, so outputs could not be compared.")
                 self._checks = False
-        search = BudgetSearch(problem, scale, self._on_step)
+        search = BudgetSearch(problem, self._policy, scale, self._on_step)
         failures: list[CheckError] = []
         while len(failures) < _MAX_FAILED_CHECKS:
             try:
@@ -208,6 +237,28 @@ class MemoryJob:
                 return outcome.state, report
         raise failures[0]
 
+    def explanation(self, report: Report) -> Explanation:
+        """After `plan`."""
+        from tensorcse.report.explanation import Explanation, Prediction
+
+        module, shapes = self._module, self._shapes()
+        runtime, sample = OnnxRuntime(module), sample_of(module, shapes)
+        after = Outcome.of(self._state or State.initial(Problem(module.main, runtime, sample)))
+        problem = after.state.problem
+        before = Problem(self._original, runtime, problem.sample).timing.unplanned
+        if unknown := unknown_sizes(problem):
+            report.notes.append(
+                f"The sizes of {unknown} values depend on data or on unknown operators, and count "
+                "as 1: the true figures are higher."
+            )
+        return Explanation(
+            Prediction(1e3 * before, self._predicted),
+            Prediction(1e3 * after.seconds, after.predicted),
+            shapes,
+            problem.cost.source,
+            report,
+        )
+
     def check(self, result: OnnxModel, staged: Path | None) -> list[CheckedRun]:
         """A plan for a budget has been checked already, when it was chosen."""
         if self._checks and not self._checked:
@@ -218,6 +269,22 @@ class MemoryJob:
             checker = Checker(self._model, self._path, inputs, shapes, self._on_step, large=fits)
             self._checked = checker.run(result, staged)
         return self._checked
+
+
+def _policy_and_plan(options: Options) -> tuple[Policy, Path | None]:
+    """Replay is chosen by a plan's file, under either option."""
+    choice, plan = options.policy, options.plan
+    if choice == "replay":
+        if plan is None:
+            raise InputError("the policy 'replay' needs the stored plan; pass --plan FILE.json")
+        choice = None
+    if choice is not None and plan is not None:
+        raise InputError("a saved plan has made its choices; leave the policy out")
+    if choice and isinstance(choice, str | os.PathLike) and choice not in NAMES:
+        with suppress(InputError):  # as a policy, it gets its own message
+            if stored.FORMAT.describes(stored.FORMAT.read(Path(choice))):
+                choice, plan = None, Path(choice)
+    return find_policy(choice), plan
 
 
 def _predict(state: State | None, runtime: OnnxRuntime, sample: Sample) -> int:

@@ -39,6 +39,27 @@ def sample_of(module: Module, shapes: Shapes) -> Sample:
     return Sample({f: shapes[param.name][axis] for f, (param, axis) in input_sizes(module).items()})
 
 
+def nominal_shapes(module: Module) -> dict[str, tuple[int, ...]]:
+    """A guess, for inputs whose sizes nobody has given."""
+    return {
+        param.name: tuple(
+            size if isinstance(size, int) else _NOMINAL_SIZES[0][min(axis, 1)]
+            for axis, size in enumerate(param.type.shape or ())
+        )
+        for param in module.main.params
+    }
+
+
+def unknown_sizes(problem: Problem) -> int:
+    """How many tensors have a size that the sample does not settle."""
+    types = (var.type for binding in problem.function.bindings for var in binding.defines())
+    return sum(
+        shape is None
+        or not all(isinstance(sizes.substitute(n, problem.sample.values), int) for n in shape)
+        for _, shape, *_ in types
+    )
+
+
 def can_chunk(module: Module) -> bool:
     assert isinstance(module.dialect, OnnxDialect)
     return module.dialect.opset >= OLDEST_OPSET
@@ -70,7 +91,9 @@ def keep_apart(runtime: OnnxRuntime, original: Function, sample: Sample | None) 
 class OnnxProblem(Problem):
     """Takes the module over: its main function stays in the types that planning assumes."""
 
-    def __init__(self, module: Module, shapes: Shapes, feeds: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, module: Module, shapes: Shapes, feeds: Mapping[str, Any] | None, device: str = "cpu"
+    ) -> None:
         """`feeds` serve to find the sizes that depend on data."""
         assumptions = Assumptions(module, shapes)
         found = {} if feeds is None else _sizes_from_data(module, assumptions.values, feeds)
@@ -79,7 +102,7 @@ class OnnxProblem(Problem):
         sample = Sample(assumptions.values)
         if can_chunk(module):
             _read_sizes_from_inputs(module.main, assumptions, sample)
-        super().__init__(module.main, OnnxRuntime(module, assumptions), sample)
+        super().__init__(module.main, OnnxRuntime(module, assumptions, device), sample)
 
     def export(self, state: State) -> OnnxModel:
         main = self.runtime.realize(state.planned())

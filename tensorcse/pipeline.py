@@ -8,18 +8,21 @@ from collections.abc import Callable
 from tensorcse.ir.program import CALLEE, Function, Module
 from tensorcse.passes.lifting import lift, snapshot
 from tensorcse.passes.simplify import simplify
+from tensorcse.passes.sweep import MayMerge
 from tensorcse.report import MemoryReport, Report
 
 Planning = Callable[[Function], MemoryReport | None]
 """Gets the original's main function, with types, and may replace that of the module."""
 
 
-def optimize_module(module: Module, planning: Planning = lambda _: None) -> Report:
+def optimize_module(
+    module: Module, planning: Planning = lambda _: None, may_merge: MayMerge | None = None
+) -> Report:
     """Rewrite `module` in place."""
     before = count_operators(module)
     lift(module)
     original = snapshot(module.main)
-    changes = simplify(module)
+    changes = simplify(module, may_merge=may_merge)
     memory = planning(original)
     return Report(
         before,

@@ -18,10 +18,10 @@ from tensorcse.torch_planning import TorchPlanning
 
 
 def optimize_exported(
-    program: ExportedProgram, memory_budget: str | int | None = None
+    program: ExportedProgram, memory_budget: str | int | None = None, policy: object = None
 ) -> tuple[ExportedProgram, Report]:
     """A budget says that the program is for inference, even if its parameters need gradients."""
-    planning = TorchPlanning(EagerRuntime, memory_budget)
+    planning = TorchPlanning(EagerRuntime, memory_budget, policy)
     module = import_graph(program.graph_module, "export")
     training = module.dialect.differentiated and planning.budget is None
     report = planning.optimize(module, training=training)
@@ -30,7 +30,10 @@ def optimize_exported(
 
 
 def optimize_graph_module(
-    module: fx.GraphModule, example_inputs: Sequence[Any], memory_budget: str | int | None = None
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    memory_budget: str | int | None = None,
+    policy: object = None,
 ) -> tuple[fx.GraphModule, Report]:
     """Lower `module` to ATen by tracing it. The result rejects sizes that the trace rules out."""
     if not isinstance(example_inputs, tuple | list):
@@ -41,5 +44,5 @@ def optimize_graph_module(
     except Exception as error:  # whatever the module itself raises on these inputs
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot trace the module on the example inputs: {cause}") from error
-    optimized, report = optimize_exported(program, memory_budget)
+    optimized, report = optimize_exported(program, memory_budget, policy)
     return optimized.module(), report

@@ -2,53 +2,81 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
-from tensorcse.dialects.aten import calls, tables
+from tensorcse.cost import profiles
+from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.errors import InputError
 from tensorcse.importers.fx_types import traced_sizes
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.passes.lifting import rewire, snapshot
 from tensorcse.pipeline import optimize_module
+from tensorcse.plan import graphs
 from tensorcse.plan.budget import Budget
 from tensorcse.plan.no_harm import keep_apart
 from tensorcse.plan.planner import Planner
+from tensorcse.plan.policies import find_policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.report import MemoryReport, Report
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.runtimes.inductor_memory import InductorRuntime
 
 
 class TorchPlanning:
     """Serves one call of a backend or of `optimize`."""
 
-    def __init__(self, runtime: Callable[[Module, Sample], EagerRuntime], budget: object) -> None:
-        self._runtime = runtime
+    def __init__(
+        self,
+        runtime: Callable[[Module, Sample], EagerRuntime],
+        budget: object,
+        policy: object = None,
+        capture: object = None,
+    ) -> None:
+        self._runtime, self.policy = runtime, find_policy(policy)
+        if not isinstance(capture, str | os.PathLike | None):
+            raise InputError(f"the option 'capture' must be a folder, not {capture!r}")
+        self.capture = None if capture is None else Path(capture).expanduser()
         self.budget = None if budget is None else Budget.parse(budget)
         self._warnings: list[str] = []
 
+    def identity(self) -> object:
+        """All that a result depends on besides the graph and this package, for caches."""
+        files = sorted(profiles.folder().glob("inductor-*.json"))
+        digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+        return self.budget, self.policy.identity(), digests
+
     def optimize(self, module: Module, *, training: bool) -> Report:
+        merging = self.policy.may_merge and self.policy.merging(Sample(traced_sizes(module.main)))
         if not training:
-            return optimize_module(module, lambda original: self._plan(module, original))
+            return optimize_module(module, lambda original: self._plan(module, original), merging)
         if self.budget is not None:
             self._warnings.append(
                 "memory_budget is not applied to a graph that needs gradients; "
                 "for inference, call the model under torch.no_grad()"
             )
-        return optimize_module(module)
+        return optimize_module(module, may_merge=merging)
 
     def _plan(self, module: Module, original: Function) -> MemoryReport | None:
         sample = Sample(traced_sizes(original))
         runtime = self._runtime(module, sample)
+        if self.capture is not None:
+            graphs.save(replace(module, main=with_private_reshapes(module)), sample, self.capture)
         if self.budget is None:
+            if self.policy.may_merge is not None:
+                return None
             if (state := keep_apart(original, runtime, sample, search=True)) is not None:
                 module.main = runtime.realize(state.planned())
             return None
         need = runtime.unplanned_memory(original, sample)
-        planner = Planner(Problem(_with_private_reshapes(module), runtime, sample))
+        planner = Planner(Problem(with_private_reshapes(module), runtime, sample), self.policy)
         limit = None if self.budget.is_least else self.budget.in_bytes(need)
         outcome = (
             planner.least() if limit is None else planner.within(limit * runtime.margin, exact=True)
@@ -58,14 +86,23 @@ class TorchPlanning:
             self._warnings.append(outcome.shortfall(limit, least))
         if outcome.state.moves:
             module.main = runtime.realize(outcome.state.planned())
-        return outcome.report(limit, need)
+        return outcome.report(limit, need, self.policy.name)
 
     def warn(self) -> None:
         while self._warnings:
             warnings.warn(f"tensorcse: {self._warnings.pop(0)}", stacklevel=3)
 
 
-def _with_private_reshapes(module: Module) -> Function:
+def runtime_for_text(module: Module) -> EagerRuntime:
+    """For a graph that was captured, and has been parsed again."""
+    for function in module.functions():
+        for var in (*function.params, *(var for b in function.bindings for var in b.defines())):
+            var.type = var.type._replace(layout=layouts.from_text(var.type.layout))
+    runtime = InductorRuntime if module.dialect.settings["inductor"] else EagerRuntime
+    return runtime(module, Sample({}))
+
+
+def with_private_reshapes(module: Module) -> Function:
     """A view for each reader, which a region can take in where it could not slice a shared one."""
     function, dialect = snapshot(module.main), module.dialect
     views: dict[Atom, Binding] = {}

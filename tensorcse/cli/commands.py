@@ -2,32 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tensorcse import __version__
+from tensorcse.cli import learning, options
+from tensorcse.cli.options import FILE
 from tensorcse.report.text import printable
-
-# The file layer words the errors, so click is not asked to look at the files.
-_FILE = click.Path(path_type=Path, readable=False)
-_SIZES = re.compile(r"\s*(\d{1,18}(\s*[,x]\s*\d{1,18})*)?\s*", re.ASCII | re.IGNORECASE)
-
-
-def _parse_shapes(
-    _context: click.Context, _option: click.Parameter, values: Sequence[str]
-) -> dict[str, tuple[int, ...]]:
-    shapes = {}
-    for value in values:
-        name, colon, sizes = value.rpartition(":")
-        if not _SIZES.fullmatch(sizes) or not (colon or sizes):
-            raise click.BadParameter(f"{value!r} is not like name:1,3,224,224 or name:1x3x224x224")
-        if name in shapes:
-            raise click.BadParameter(f"{name or 'the input'!r} has two shapes")
-        shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
-    return shapes
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -37,31 +20,18 @@ def tensorcse() -> None:
 
 
 @tensorcse.command()
-@click.argument("source", metavar="IN", type=_FILE)
-@click.argument("output", metavar="OUT", type=_FILE)
+@click.argument("source", metavar="IN", type=FILE)
+@click.argument("output", metavar="OUT", type=FILE)
 @click.option(
     "--check", is_flag=True, help="Compare the outputs in ONNX Runtime, at several shapes."
 )
-@click.option(
-    "--inputs", metavar="FILE.npz", type=_FILE, help="Check on these inputs, saved by name."
-)
-@click.option(
-    "--input-shape",
-    "shapes",
-    metavar="NAME:1,3,224,224",
-    multiple=True,
-    callback=_parse_shapes,
-    help="A shape to expect; dynamic sizes stay dynamic. Repeat it for each input.",
-)
-@click.option(
-    "--memory-budget",
-    "budget",
-    metavar="512MiB|25%|min",
-    help="The working memory to stay within, at the sizes of --inputs or --input-shape.",
-)
-@click.option("--save-plan", metavar="FILE.json", type=_FILE, help="Store the memory plan.")
-@click.option("--plan", metavar="FILE.json", type=_FILE, help="Replay a stored plan.")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@options.inputs
+@options.input_shape
+@options.budget
+@options.policy
+@click.option("--save-plan", metavar="FILE.json", type=FILE, help="Store the memory plan.")
+@options.plan
+@options.as_json
 def optimize(
     source: Path,
     output: Path,
@@ -69,6 +39,7 @@ def optimize(
     inputs: Path | None,
     shapes: dict[str, tuple[int, ...]],
     budget: str | None,
+    policy: str | None,
     save_plan: Path | None,
     plan: Path | None,
     as_json: bool,
@@ -78,21 +49,54 @@ def optimize(
     Exits with 1 if the check fails, 2 on bad input, and 3 if the budget cannot be met. Nothing is
     written in those cases.
     """
-    import json
-
     from tensorcse.cli.progress import progress
     from tensorcse.onnx_api import Options, optimize_onnx
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
-    options = Options(check, inputs, shapes, limit, plan, save_plan)
+    asked = Options(check, inputs, shapes, limit, plan, save_plan, policy)
     with progress() as on_step:
-        _, report = optimize_onnx(source, output, options, on_step)
+        _, report = optimize_onnx(source, output, asked, on_step)
+    _print(report, as_json)
+
+
+@tensorcse.command()
+@click.argument("model", type=FILE)
+@options.inputs
+@options.input_shape
+@options.budget
+@options.policy
+@options.plan
+@options.as_json
+def explain(
+    model: Path,
+    inputs: Path | None,
+    shapes: dict[str, tuple[int, ...]],
+    budget: str | None,
+    policy: str | None,
+    plan: Path | None,
+    as_json: bool,
+) -> None:
+    """Predict MODEL's latency and working memory, before and after. Nothing is run."""
+    from tensorcse.cli.progress import progress
+    from tensorcse.onnx_api import Options, explain_onnx
+    from tensorcse.plan.budget import Budget
+
+    limit = None if budget is None else Budget.parse(budget)
+    asked = Options(False, inputs, shapes, limit, plan, None, policy, predict_only=True)
+    with progress() as on_step:
+        explanation = explain_onnx(model, asked, on_step)
+    _print(explanation, as_json)
+
+
+def _print(report: Any, as_json: bool) -> None:
+    import json
+
     click.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
 
 
 @tensorcse.command()
-@click.argument("model", type=_FILE)
+@click.argument("model", type=FILE)
 def show(model: Path) -> None:
     """Print MODEL in the text form of the IR."""
     from tensorcse.ir.printer import to_text
@@ -101,3 +105,7 @@ def show(model: Path) -> None:
 
     text = to_text(import_named(read(model), model))
     click.echo("\n".join(map(printable, text.rstrip("\n").split("\n"))))
+
+
+tensorcse.add_command(learning.calibrate)
+tensorcse.add_command(learning.train)

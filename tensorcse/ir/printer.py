@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -20,10 +20,17 @@ from tensorcse.ir.types import MAX_CONTENTS, UNKNOWN, Type
 _INDENT = "  "
 _MAX_INLINE_BYTES = 8 * MAX_CONTENTS
 
+Number = Callable[[Size], int]
 
-def to_text(module: Module, *, names: bool = True, types: bool = True) -> str:
-    """With `names` and `types` off, equal texts mean the same program up to renaming."""
-    return _Printer(module, names, types).text()
+
+def to_text(
+    module: Module, *, names: bool = True, types: bool = True, at: Number | None = None
+) -> str:
+    """With `names` and `types` off, equal texts mean the same program up to renaming.
+
+    `at` gives a number to write in place of each size.
+    """
+    return _Printer(module, names, types, at).text()
 
 
 class _Names:
@@ -48,7 +55,8 @@ class _Names:
 
 
 class _Printer:
-    def __init__(self, module: Module, names: bool, types: bool) -> None:
+    def __init__(self, module: Module, names: bool, types: bool, at: Number | None) -> None:
+        self._at = at
         self._module, self._names, self._types = module, names, types
         self._variables = _Names(names)
         self._functions = _Names(names, "f")
@@ -145,7 +153,7 @@ class _Printer:
 
     def _sizes(self, items: Iterable[Size]) -> str:
         texts = []
-        for size in items:
+        for size in map(self._at, items) if self._at else items:
             for symbol in sorted(_symbols(size), key=lambda symbol: symbol.age):
                 self._symbols(symbol)  # `show` meets them in an order that differs between runs
             texts.append(sizes.show(size, lambda symbol: word(self._symbols(symbol))))

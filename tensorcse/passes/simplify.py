@@ -8,20 +8,24 @@ from tensorcse.ir.constants import ConstantPool
 from tensorcse.ir.program import Module
 from tensorcse.passes.folding import fold_weights
 from tensorcse.passes.lifting import lift
-from tensorcse.passes.sweep import Changes, sweep
+from tensorcse.passes.sweep import Changes, MayMerge, sweep
 
 MAX_SWEEPS = 32
 """Real models settle in two to four. Stopping early loses savings, never correctness."""
 
 
-def simplify(module: Module, after_pass: Callable[[Module], object] = lambda _: None) -> Changes:
+def simplify(
+    module: Module,
+    after_pass: Callable[[Module], object] = lambda _: None,
+    may_merge: MayMerge | None = None,
+) -> Changes:
     """Rewrite `module` in place, and leave every value typed and every function closed."""
     pool, changes = ConstantPool(), Changes()
     lift(module)
     after_pass(module)
     for _ in range(MAX_SWEEPS):
         before = changes.total()
-        sweep(module.main, module.dialect, pool, changes)
+        sweep(module.main, module.dialect, pool, changes, may_merge)
         after_pass(module)
         folded = fold_weights(module, pool)
         after_pass(module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +24,9 @@ from tensorcse.passes.lifting import close, nest, rewire
 from tensorcse.passes.rules import simpler_forms
 
 _MAX_NESTED_REWRITES = 32  # what a rule builds is rewritten in turn; the next sweep goes on
+
+MayMerge = Callable[[Binding, int], bool]
+"""Whether a repeat may go, given for how many more bindings the earlier value is then held."""
 
 
 @dataclass
@@ -46,14 +49,21 @@ class _Shared:
     pool: ConstantPool
     changes: Changes
     keys: Keys
+    may_merge: MayMerge | None
     permits: dict[object, Permit] = field(default_factory=dict)
     functions: dict[Hashable, Function] = field(default_factory=dict)
     swept: dict[Function, Function] = field(default_factory=dict)
 
 
-def sweep(main: Function, dialect: Dialect, pool: ConstantPool, changes: Changes) -> None:
+def sweep(
+    main: Function,
+    dialect: Dialect,
+    pool: ConstantPool,
+    changes: Changes,
+    may_merge: MayMerge | None = None,
+) -> None:
     """Simplify a function whose bodies are closed, and all that it reaches."""
-    _Sweep(_Shared(dialect, pool, changes, Keys(dialect, pool))).run(main)
+    _Sweep(_Shared(dialect, pool, changes, Keys(dialect, pool), may_merge)).run(main)
 
 
 class _Sweep:
@@ -71,6 +81,7 @@ class _Sweep:
         self._available: dict[Hashable, Binding] = {}
         self._function = Function([], [], [])
         self._rewriting: list[Binding] = []
+        self._last_seen: dict[Atom, int] = {}
 
     def run(self, function: Function) -> None:
         declared = [param.type for param in function.params]
@@ -152,6 +163,9 @@ class _Sweep:
             self._producers.update(dict.fromkeys(binding.defines(), binding))
         elif self._storages:
             self._storages.step(binding)
+        if self._shared.may_merge:
+            seen = [*binding.uses(), *binding.defines()]
+            self._last_seen.update(dict.fromkeys(seen, len(self._function.bindings)))
         self._function.bindings.append(binding)
 
     def _infer(self, binding: Binding) -> None:
@@ -182,6 +196,10 @@ class _Sweep:
     def _merge(self, binding: Binding, earlier: Binding | None) -> bool:
         if earlier is None:
             return False
+        if may_merge := self._shared.may_merge:
+            last = max((self._last_seen.get(var, 0) for var in earlier.defines()), default=0)
+            if not may_merge(binding, len(self._function.bindings) - last):
+                return False
         padded = earlier.results + [None] * (len(binding.results) - len(earlier.results))
         wanted = list(zip(binding.results, padded, strict=False))
         pairs = [(new, old) for new, old in wanted if new is not None and old is not None]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -17,8 +16,6 @@ from tensorcse.plan.regions import Growth
 from tensorcse.plan.runtime import Holding
 from tensorcse.plan.state import State
 
-_LOOP_KERNELS = 12  # for the bounds of a piece, and for storing it
-_LINE_BYTES = 64
 _MISFIT = "the plan does not fit this model"
 
 
@@ -60,42 +57,8 @@ def is_anchored(region: Region) -> bool:
 
 def apply_region(state: State, region: Region) -> None:
     state.moves += (Chunk.of(region, state),)
-    state.extra_seconds += chunking_seconds(state, region)
+    state.extra_seconds += state.problem.timing.chunking(state, region)
     state.chunk(region, state.footprint(region))
-
-
-def chunking_seconds(state: State, region: Region) -> float:
-    """The time that a region takes beyond running whole."""
-    problem, trips = state.problem, region.trips
-    nbytes, inputs = problem.sample.nbytes, region.inputs()
-    times = [state.steps[member].seconds for member in region.members]
-    overlap = 2 * region.halo * (trips - 1) / region.length
-    packed = {
-        atom for member in region.members if state.steps[member].heavy for atom in member.uses()
-    }
-    traffic = sum(nbytes(atom) for atom, cut in inputs if cut is None and atom in packed) * (
-        trips - 1
-    )
-    traffic += 6 * sum(nbytes(atom) for atom, _ in inputs if state.holding(atom) is Holding.FUSED)
-    traffic += 2 * nbytes(region.output)
-    if problem.runtime.copies_pieces:
-        traffic += 2 * (nbytes(region.output) + sum(nbytes(atom) for atom, cut in inputs if cut))
-    launches = trips * (sum(map(bool, times)) + _LOOP_KERNELS)
-    return (
-        launches * problem.cost.seconds(0, 0)
-        + problem.cost.seconds(0, traffic)
-        + overlap * sum(times)
-        + sum(_scattering(state, region, member) for member in region.members)
-    )
-
-
-def _scattering(state: State, region: Region, member: Binding) -> float:
-    """A kernel that writes runs shorter than a cache line pays for whole lines."""
-    sample, result = state.problem.sample, member.defines()[0]
-    rows = math.prod(sample.shape(result)[: region.cuts[result].axis])
-    run = max(sample.nbytes(result) / max(rows, 1), 1)
-    slowdown = max(1, _LINE_BYTES / (run * region.share)) / max(1, _LINE_BYTES / run)
-    return state.steps[member].seconds * (slowdown - 1)
 
 
 @dataclass(frozen=True)
@@ -125,7 +88,7 @@ class Reserve:
     def apply(self, state: State) -> State:
         new = copy.copy(state)
         new.moves, new.reserved = (*state.moves, self), self.nbytes
-        new.extra_seconds += state.problem.cost.seconds(0, self.nbytes)
+        new.extra_seconds += state.problem.timing.reserving(self.nbytes)
         return new
 
 
@@ -209,7 +172,7 @@ class _Rescheduling:
             step = replace(
                 step, label=f"{step.label}@{len(self._state.moves)}.{self._runs[binding]}"
             )
-            self._seconds += step.seconds
+            self._seconds += self._state.problem.timing.seconds(step)
             results = [var and Var(var.type, var.name, var.origin) for var in results]
             for old, new in zip(binding.results, results, strict=True):
                 if old is not None and new is not None:

@@ -72,9 +72,9 @@ def keep_apart(
     while found[-1].peak > target and len(found) <= _MAX_RECOMPUTED_VALUES:
         if (option := options.recomputation(found[-1], target, cheap_only=False)) is None:
             break
-        found.append(option.take())
+        found.append(option.take(found[-1]))
     if search:
-        found.append(options.search(state, target).take())
+        found.append(options.search(state, target).take(state))
     best = min(found, key=lambda s: (max(s.peak, target), s.extra_seconds))
     if best.peak > target and search:
         return before

@@ -12,7 +12,7 @@ import numpy as np
 from tensorcse.ir.axes import Region
 from tensorcse.ir.program import Atom, Binding
 from tensorcse.plan import scheduling
-from tensorcse.plan.moves import Schedule, apply_region, chunking_seconds, is_anchored
+from tensorcse.plan.moves import Schedule, apply_region, is_anchored
 from tensorcse.plan.regions import Growth
 from tensorcse.plan.runtime import Holding
 from tensorcse.plan.state import Buffer, Bytes, State
@@ -21,6 +21,9 @@ _LOOKAHEAD = 64  # kernels after the crowded slot at which a region may end
 _ENDS, _STARTS = 8, 6
 _SMALLEST_SHARE_OF_TARGET = 1 / 16  # smaller pieces would cost time and free next to nothing
 _LONGEST_CHAIN = 48
+_MAX_RECOMPUTED_VALUES = 6
+_FINER_TRIPS = 1 / 8  # of the most pieces; more than a target needs may suit the caches
+_WORTH_FINER = 0.02  # of a region's time
 
 
 class Features(NamedTuple):
@@ -30,19 +33,37 @@ class Features(NamedTuple):
         seconds: The time that it adds.
         relief: By how much the bytes above the target fall, summed over all slots.
         peak: The most bytes that are then live at the slots that the move is about.
+        reach: The first slot that is then still crowded, or the number of slots.
+        last: The last slot that it changes.
+        replaced: The time of the work that it changes.
+        trips: How many times it runs that work.
     """
 
     seconds: float
     relief: float
     peak: float
+    reach: int = 0
+    last: int = 0
+    replaced: float = 0.0
+    trips: int = 1
 
 
 @dataclass
 class Option:
-    """`take` may change the state that the option was found in, and returns the new one."""
+    """`take` gets the state that the option was found in, or a copy, and may change it."""
 
     features: Features
-    take: Callable[[], State]
+    take: Callable[[State], State]
+
+
+def first_crowded(live: Bytes, slot: int, target: float) -> int:
+    """From `slot` on; the number of slots if there is none."""
+    width = _LOOKAHEAD
+    while slot < len(live):
+        if (found := np.flatnonzero(live[slot : slot + width] > target)).size:
+            return slot + int(found[0])
+        slot, width = slot + width, 2 * width
+    return len(live)
 
 
 def _excess(live: Bytes, target: float) -> float:
@@ -119,19 +140,47 @@ def _chunking(state: State, region: Region, slot: int, target: float) -> Option 
     units, step = math.ceil(region.length / region.alignment), region.alignment
     trips = max(2, math.ceil(units / max(1, int(rows // step))))
     region = replace(region, piece=math.ceil(units / trips) * step)
-    live = footprint.live.copy()
+    live, first = footprint.live.copy(), footprint.first
     live[-1] = footprint.peak(region.share)
-    peak = max(live[-1], live[slot - footprint.first])
-    before = state.live[footprint.first : footprint.first + len(live)]
+    peak = max(live[-1], live[slot - first])
+    before = state.live[first : first + len(live)]
     relief = _excess(before, target) - _excess(live, target)
-    if relief <= 0 or live[slot - footprint.first] >= state.live[slot] or peak >= before.max():
+    if relief <= 0 or live[slot - first] >= state.live[slot] or peak >= before.max():
         return None
+    timing = state.problem.timing
+    whole = sum(timing.seconds(state.steps[member]) for member in region.members)
+    seconds = timing.chunking(state, region)
+    while (trips := 2 * trips) <= runtime.most_pieces * _FINER_TRIPS:
+        finer = replace(region, piece=math.ceil(units / trips) * step)
+        if finer.piece < max(least, region.halo):
+            break
+        if (faster := timing.chunking(state, finer)) > seconds - _WORTH_FINER * whole:
+            break
+        region, seconds = finer, faster
+    reach = first + first_crowded(live, slot - first, target)
+    if reach == (end := first + len(live)):
+        reach = first_crowded(state.live, end, target)
 
-    def take() -> State:
+    def take(state: State) -> State:
         apply_region(state, region)
         return state
 
-    return Option(Features(chunking_seconds(state, region), relief, float(peak)), take)
+    features = Features(seconds, relief, float(peak), reach, end - 1, whole, region.trips)
+    return Option(features, take)
+
+
+def openings(state: State, target: float) -> Iterator[State]:
+    """As it is; with more and more cheap values recomputed; and in a searched order.
+
+    Recomputing a cheap value frees nothing by itself, but lets regions make their own pieces.
+    """
+    yield (current := state)
+    for _ in range(_MAX_RECOMPUTED_VALUES):
+        if (option := recomputation(current, target, cheap_only=True)) is None:
+            break
+        yield (current := option.take(current))
+    if (option := search(state, target)).features.relief > 0:
+        yield option.take(state)
 
 
 def recomputation(state: State, target: float, *, cheap_only: bool) -> Option | None:
@@ -182,7 +231,7 @@ def _chain(
         returned = any(len(state.slots) in state.users.get(var, ()) for var in binding.defines())
         if not step.repeatable or step.pinned or returned:
             break
-        if cheap_only and step.heavy:
+        if cheap_only and state.problem.is_heavy(binding):
             break
         chain.append(slot)
         leaves = (leaves | set(sources[slot])) - set(chain)
@@ -204,7 +253,7 @@ def search(state: State, target: float) -> Option:
             sum(b.nbytes for b in state.buffers_of(x.defines()) if b.start == s)
             for s, x in zip(kernels, bindings, strict=True)
         ],
-        cost=[step.seconds for step in steps],
+        cost=list(map(state.problem.timing.seconds, steps)),
         inputs=[[number[source] for source in sources[slot]] for slot in kernels],
         workspace=[step.usage.workspace for step in steps],
         kept=frozenset(number[slot] for slot in sources[len(state.slots)]),
@@ -217,8 +266,13 @@ def search(state: State, target: float) -> Option:
 
 def _rescheduled(state: State, order: list[int], target: float) -> Option:
     new = Schedule(tuple(state.steps[_binding(state, slot)].label for slot in order)).apply(state)
-    relief = _excess(state.live, target) - _excess(new.live, target)
-    return Option(Features(new.extra_seconds - state.extra_seconds, relief, new.peak), lambda: new)
+    return leading_to(new, state, target)
+
+
+def leading_to(new: State, old: State, target: float) -> Option:
+    relief = _excess(old.live, target) - _excess(new.live, target)
+    features = Features(new.extra_seconds - old.extra_seconds, relief, new.peak)
+    return Option(features, lambda _: new)
 
 
 def _binding(state: State, slot: int) -> Binding:

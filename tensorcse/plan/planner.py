@@ -7,19 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
-
 from tensorcse.ir.axes import CHUNKED
 from tensorcse.plan import options
+from tensorcse.plan.decisions import Decision, Task
 from tensorcse.plan.moves import Move, Reserve
-from tensorcse.plan.policy import Heuristic, Policy
+from tensorcse.plan.policies.base import Heuristic, Policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.state import State
 from tensorcse.report import MemoryReport
 from tensorcse.report.text import show_bytes, show_shape
 
-_MAX_RECOMPUTED_VALUES = 6
-_FLOOR_SHARE = 0.5  # of a peak that cannot be lowered; going lower elsewhere gains nothing
+_OPENINGS_FINISHED = 1  # by a policy other than the heuristic, which tries them all
 _RUNG, _MAX_RUNGS, _LOWEST_RUNG = 0.85, 8, 30  # each target is this share of the one before
 
 
@@ -46,10 +44,22 @@ class Outcome:
             )
         return message
 
-    def report(self, budget: int | None, original: int) -> MemoryReport:
-        planned = self.state.planned()
-        regions = sum(binding.op == CHUNKED for binding in planned.function.bindings)
-        return MemoryReport(budget, original, self.predicted, regions, len(planned.recomputed))
+    @property
+    def seconds(self) -> float:
+        return self.state.problem.timing.unplanned + self.state.extra_seconds
+
+    def report(self, budget: int | None, original: int, policy: str) -> MemoryReport:
+        planned, problem = self.state.planned(), self.state.problem
+        return MemoryReport(
+            budget,
+            original,
+            self.predicted,
+            sum(binding.op == CHUNKED for binding in planned.function.bindings),
+            len(planned.recomputed),
+            self.seconds / problem.timing.unplanned,
+            problem.cost.source,
+            policy,
+        )
 
 
 class Planner:
@@ -59,8 +69,8 @@ class Planner:
     since a budget may take several attempts.
     """
 
-    def __init__(self, problem: Problem, policy: Policy | None = None) -> None:
-        self._problem, self._policy = problem, policy or Heuristic()
+    def __init__(self, problem: Problem, policy: Policy) -> None:
+        self._problem, self._policy = problem, policy
         self._initial = State.initial(problem)
         self._top: float = self._initial.peak  # the target of rung 0
         self._rungs = {0: [self._initial]}
@@ -125,56 +135,32 @@ class Planner:
         return self._top * _RUNG**rung
 
     def _rung(self, rung: int) -> list[State]:
-        """Each opening, finished by chunking, that reaches the target or comes nearest to it."""
-        if rung in self._rungs:
-            return self._rungs[rung]
+        """The policy's plans for the target, fastest first."""
+        if rung not in self._rungs:
+            scouted = self._scout(rung)
+            states = [end.state for end in scouted]
+            if not isinstance(self._policy, Heuristic):
+                tasks = [end.task for end in scouted[:_OPENINGS_FINISHED]]
+                own = [self._policy.finish(task.first()).state for task in tasks]
+                states = own + states * self._policy.guarded
+            self._rungs[rung] = sorted(states, key=lambda state: state.extra_seconds)
+        return self._rungs[rung]
+
+    def _scout(self, rung: int) -> list[Decision]:
+        """The openings from which the heuristic reaches the target, or comes nearest to it."""
         target = self._target(rung)
         hopeless = max(count for higher, count in self._hopeless.items() if higher < rung)
         self._hopeless[rung] = hopeless
-        states: list[State] = []
+        ends: list[Decision] = []
         ceiling = math.inf
-        for index, opening in islice(enumerate(self._openings(target)), hopeless, None):
-            state = self._chunk(opening.copy(), target, 2 * ceiling)
-            if state.peak <= target < ceiling:
+        openings = options.openings(self._initial, target)
+        limit = None if self._policy.may_merge is None else 1
+        for index, opening in islice(enumerate(openings), hopeless, limit):
+            end = Heuristic().finish(Task(opening, target, 2 * ceiling).first())
+            if end.state.peak <= target < ceiling:
                 self._hopeless[rung] = index
-            ceiling = min(ceiling, max(target, 1.02 * state.peak))
-            states.append(state)
-        near = [state for state in states if state.peak <= ceiling]
-        near = near or [self._chunk(self._initial.copy(), target, math.inf)]
-        self._rungs[rung] = sorted(near, key=lambda state: state.extra_seconds)
-        return self._rungs[rung]
-
-    def _openings(self, target: float) -> Iterator[State]:
-        """Recomputing a cheap value frees nothing by itself, but lets regions make their pieces."""
-        state = self._initial
-        yield state
-        for _ in range(_MAX_RECOMPUTED_VALUES):
-            if (option := options.recomputation(state, target, cheap_only=True)) is None:
-                break
-            yield (state := option.take())
-        if (option := options.search(self._initial, target)).features.relief > 0:
-            yield option.take()
-
-    def _chunk(self, state: State, target: float, ceiling: float) -> State:
-        """From the first crowded slot to the last. Gives up at one that stays above `ceiling`."""
-        slot = rounds = 0
-        while (crowded := np.flatnonzero(state.live[slot:] > target)).size:
-            slot += int(crowded[0])
-            rounds += 1
-            # Regions that reach the end of the program are costly to find, and rarely appear late.
-            found = list(options.chunkings(state, slot, target, to_the_end=rounds.bit_count() == 1))
-            choice = self._policy.choose([option.features for option in found], target)
-            if choice is not None:
-                state = found[choice].take()
-            elif state.live[slot] > ceiling:
-                break
-            else:
-                target = max(target, _FLOOR_SHARE * state.live[slot])
-                slot = _past_plateau(state, slot)
-        return state
-
-
-def _past_plateau(state: State, slot: int) -> int:
-    """What cannot be lowered at one slot is not worth trying at the next, unless that is higher."""
-    higher = np.flatnonzero(state.live[slot:] > state.live[slot])
-    return slot + int(higher[0]) if higher.size else len(state.slots)
+            ceiling = min(ceiling, max(target, 1.02 * end.state.peak))
+            ends.append(end)
+        near = [end for end in ends if end.state.peak <= ceiling]
+        near = near or [Heuristic().finish(Task(self._initial, target).first())]
+        return sorted(near, key=lambda end: end.state.extra_seconds)

@@ -8,11 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Set
 from fractions import Fraction
 
-from tensorcse.ir import sizes
-from tensorcse.ir.axes import Cut, Follow, Region
+from tensorcse.ir.axes import Cut, Region
 from tensorcse.ir.program import Atom, Binding, Var
-from tensorcse.ir.types import Shape
-from tensorcse.plan.problem import Passage, Problem
+from tensorcse.plan import passages
 from tensorcse.plan.runtime import Holding
 from tensorcse.plan.state import State
 
@@ -77,9 +75,7 @@ class Growth:
         cut = self._common_cut(results) if self._members else self._first_cut
         if cut is None:
             return False
-        if id(cut) not in step.passages:
-            step.passages[id(cut)] = _passage(state.problem, binding, cut)
-        if (passage := step.passages[id(cut)]) is None:
+        if (passage := passages.passage(state.problem, step, cut)) is None:
             return False
         halo, alignment = self._limits[-1]
         own = max(self._margins.get(var, 0) for var in results)
@@ -126,47 +122,3 @@ class Growth:
             return None
         first, *others = (cut for var in results for cut in self._reads[var])
         return first if all(cut is first for cut in others) else None
-
-
-def _passage(problem: Problem, binding: Binding, cut: Cut) -> Passage | None:
-    follows = problem.dialect.follows(binding, cut.axis)
-    if follows is None or not problem.runtime.may_cut(binding, cut):
-        return None
-    cuts: list[Cut | None] = []
-    margins: list[Fraction | int] = []
-    for atom, follow in zip(binding.operands, follows, strict=True):
-        if atom is None or follow is None:
-            cuts.append(None)
-            margins.append(0)
-        elif (operand := _through(follow, cut, atom, binding.defines()[0])) is None:
-            return None
-        else:
-            cuts.append(problem.cuts.setdefault(operand, operand))
-            margins.append(follow.margin and follow.margin / operand.scale)
-    alignment = math.lcm(*(operand.scale.denominator for operand in cuts if operand))
-    return Passage(tuple(cuts), margins, max(margins, default=0), alignment)
-
-
-def _through(follow: Follow, cut: Cut, operand: Atom, result: Var) -> Cut | None:
-    if follow.regrouped:
-        before, after = operand.type.shape, result.type.shape
-        return None if before is None or after is None else _through_reshape(cut, before, after)
-    if cut.outer != 1 and (follow.scale != 1 or follow.margin):
-        return None
-    return Cut(follow.axis, cut.scale * follow.scale, cut.outer)
-
-
-def _through_reshape(cut: Cut, before: Shape, after: Shape) -> Cut | None:
-    """Seen flat, a cut is a number of runs, each trimmed by some elements; a reshape keeps both."""
-    runs = sizes.product(after[: cut.axis]) * cut.outer
-    stride = sizes.product(after[cut.axis + 1 :])
-    for axis in reversed(range(len(before))):
-        outer = sizes.exact_quotient(runs, sizes.product(before[:axis]))
-        if outer is None or sizes.exact_quotient(before[axis], outer) in (None, 1):
-            continue
-        own_stride = sizes.product(before[axis + 1 :])
-        if isinstance(ratio := sizes.exact_quotient(stride, own_stride), int):
-            return Cut(axis, cut.scale * ratio, outer)
-        if isinstance(ratio := sizes.exact_quotient(own_stride, stride), int):
-            return Cut(axis, cut.scale / ratio, outer)
-    return None

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorcse.cost.roofline import Machine
 from tensorcse.ir.axes import Cut, Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.sizes import Size
@@ -66,7 +65,7 @@ class Runtime(ABC):
     """One runtime on one device, serving one module."""
 
     name: str
-    machine: Machine
+    """As in the file name of its cost model."""
     copies_pieces = True
     """Whether slices are copies, and all pieces of a result exist while they are joined."""
     most_pieces = 256
@@ -90,6 +89,10 @@ class Runtime(ABC):
     @abstractmethod
     def realize(self, planned: Planned) -> Function:
         """An exportable function in which the runtime keeps the order, repeats and chunks."""
+
+    def words(self, binding: Binding, sample: Sample) -> tuple[str, ...]:
+        """For the cost model: the operator, and whatever makes it take another code path."""
+        return (binding.op,)
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
         ordered = Function(function.params, self.order(function), function.results)

@@ -193,7 +193,7 @@ class State:
         for slot in gone:
             self.slots[slot] = None
         self.slots[last] = binding = region.as_binding()
-        self.steps[binding] = Step(self.steps[region.members[-1]].label, Usage(), 0.0, False)
+        self.steps[binding] = Step(binding, self.steps[region.members[-1]].label, Usage())
         for buffer in self.buffers_of(region.cuts):
             if buffer.value in region.cuts and buffer.value is not region.output:
                 del self.ends[buffer]

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tensorcse.errors import InputError
+from tensorcse.documents import Format
 from tensorcse.ir.program import Atom, Function
 from tensorcse.plan.moves import Chunk, Move, Reserve, Schedule
+from tensorcse.plan.policies import NAMES, find_policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.state import State
 
-FORMAT, VERSION = "tensorcse plan", 1
-MAX_FILE_BYTES = 256 << 20
+FORMAT = Format("plan", 1, "--save-plan writes one")
 
 
 @dataclass(frozen=True)
@@ -25,24 +25,18 @@ class Plan:
     Attributes:
         model: The fingerprint of the program before any rewriting.
         for_budget: If not, there are no moves, and the shapes alone decide the result.
+        merging: The policy whose fixed rule decided what is shared, if one did.
     """
 
     model: str
     input_shapes: dict[str, tuple[int, ...]]
     moves: tuple[Move, ...]
     for_budget: bool = False
+    merging: str | None = None
 
     def to_json(self) -> str:
         moves = [{"move": type(move).__name__.lower(), **asdict(move)} for move in self.moves]
-        head = {
-            "format": FORMAT,
-            "version": VERSION,
-            "model": self.model,
-            "for_budget": self.for_budget,
-        }
-        return (
-            json.dumps({**head, "input_shapes": self.input_shapes, "moves": moves}, indent=1) + "\n"
-        )
+        return FORMAT.dumps({**asdict(replace(self, moves=())), "moves": moves}, indent=1)
 
     def replay(self, problem: Problem) -> State:
         state = State.initial(problem).copy()
@@ -66,25 +60,15 @@ def fingerprint(function: Function) -> str:
 
 
 def load(path: Path) -> Plan:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path}: a plan is at most {MAX_FILE_BYTES >> 20} MiB")
-        data = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not a plan: {error}") from error
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise InputError(f"{path}: not a plan; --save-plan writes one")
-    if data.get("version") != VERSION:
-        raise InputError(f"{path}: plan version {data.get('version')!r} needs another tensorcse")
-    try:
-        shapes = {name: _all(int, shape) for name, shape in data["input_shapes"].items()}
-        return Plan(
-            str(data["model"]), shapes, tuple(map(_move, data["moves"])), data["for_budget"] is True
-        )
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path}: the plan is damaged ({error!r})") from error
+    return FORMAT.load(path, _plan)
+
+
+def _plan(data: dict[str, Any]) -> Plan:
+    shapes = {name: _all(int, shape) for name, shape in data["input_shapes"].items()}
+    moves, merging = tuple(map(_move, data["moves"])), data.get("merging")
+    if merging is not None and (merging not in NAMES or find_policy(merging).may_merge is None):
+        raise ValueError(f"no rule for merging is called {merging!r}")
+    return Plan(str(data["model"]), shapes, moves, data["for_budget"] is True, merging)
 
 
 def _move(data: dict[str, Any]) -> Move:

@@ -23,6 +23,9 @@ class MemoryReport:
         budget: None if there was none, or the least was asked for.
         regions: How many regions are computed piece by piece.
         recomputed: How many operators run again, or stay apart, in place of holding a value.
+        latency_ratio: The predicted latency with the plan, over that without it.
+        cost_model: What predicted it: "shipped" or "calibrated" weights, or the "roofline".
+        policy: What chose the moves.
     """
 
     budget: int | None
@@ -30,6 +33,9 @@ class MemoryReport:
     optimized: int
     regions: int
     recomputed: int
+    latency_ratio: float
+    cost_model: str
+    policy: str
     original_measured: bool = False
     optimized_measured: bool = False
 

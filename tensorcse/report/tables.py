@@ -36,7 +36,17 @@ def _memory(memory: MemoryReport) -> list[str]:
     return [
         f"Working memory: {before} -> {after}{budget}",
         f"Regions computed in pieces: {memory.regions}. Operators recomputed: {memory.recomputed}.",
+        f"Latency: {memory.latency_ratio:.2f} of the unplanned model's, "
+        f"{prediction_source(memory.cost_model)}. Policy: {memory.policy}.",
     ]
+
+
+def prediction_source(cost_model: str) -> str:
+    return {
+        "calibrated": "predicted for this machine",
+        "shipped": "predicted by the shipped weights",
+        "roofline": "estimated by the roofline, since this device has not been calibrated",
+    }[cost_model]
 
 
 def _table(report: Report) -> str:

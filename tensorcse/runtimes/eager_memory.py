@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from tensorcse.cost.roofline import MACHINES
+from tensorcse.cost.kernels import LOOKUP
 from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
@@ -27,13 +27,14 @@ _COPY_UNLESS_CONTIGUOUS = tables.names(
     "aten",
     "_log_softmax _softmax layer_norm linear log_softmax matmul native_layer_norm softmax",
 )
+_LOOKUPS = tables.names("aten", "_unsafe_index embedding gather index index_select")
 _KEYS_PER_BLOCK = 512  # in the attention kernel for CPUs
 
 
 class EagerRuntime(Runtime):
     """A tensor is freed after its last use, and nothing is overwritten or fused."""
 
-    name = "PyTorch"
+    name = "eager"
     copies_pieces = False
     margin = 0.98
     """The share of a budget that plans aim at, since nothing is measured."""
@@ -42,7 +43,6 @@ class EagerRuntime(Runtime):
     def __init__(self, module: Module, sample: Sample) -> None:
         super().__init__(module, _main_device(module.main, sample))
         assert isinstance(module.dialect, AtenDialect)
-        self.machine = MACHINES["cpu" if self.device == "cpu" else "cuda"]
         self.dialect, self.sample = module.dialect, sample
         self._sizes = Builder(module.main.params)
 
@@ -52,6 +52,17 @@ class EagerRuntime(Runtime):
             if binding.op == CHUNKED and (atom := self._spare_input(function, place)):
                 usages[binding] = usages[binding]._replace(base=binding.operands.index(atom))
         return usages
+
+    def words(self, binding: Binding, sample: Sample) -> tuple[str, ...]:
+        name, tensors = operator_name(binding), [a for a in binding.uses() if a.type.shape]
+        traits = {LOOKUP: name in _LOOKUPS, "causal": binding.attrs.get("is_causal") is True}
+        traits["strided"] = not all(map(self.is_contiguous, tensors[:1]))
+        traits["strided later"] = not all(map(self.is_contiguous, tensors[1:]))
+        traits["masked"] = name in tables.ATTENTION and len(tensors) > 3
+        if name in tables.CONVOLUTIONS:
+            _, depth, *window = sample.shape(tensors[1])
+            traits |= {"depthwise": depth == 1, "pointwise": max(window, default=1) == 1}
+        return name.removeprefix("aten."), *(word for word, holds in traits.items() if holds)
 
     def overwritable(self, region: Region) -> list[Atom]:
         output, inputs = region.output, region.inputs()

@@ -87,6 +87,7 @@ class _ChainedPass(CustomGraphPass):
 @functools.cache
 def source_hash() -> str:
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    package = Path(__file__).parents[1]
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.json")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()

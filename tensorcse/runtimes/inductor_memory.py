@@ -35,7 +35,7 @@ _FUSION_DISTANCE = 64  # in kernels
 
 
 class InductorRuntime(EagerRuntime):
-    name = "Inductor"
+    name = "inductor"
     margin = 0.95
     _isolated: frozenset[Binding] = frozenset()
 

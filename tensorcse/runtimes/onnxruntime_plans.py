@@ -29,8 +29,10 @@ class OnnxRuntime(OnnxRuntimeModel):
 
     merges_twins = True
 
-    def __init__(self, module: Module, assumptions: Assumptions | None = None) -> None:
-        super().__init__(module, "cpu")
+    def __init__(
+        self, module: Module, assumptions: Assumptions | None = None, device: str = "cpu"
+    ) -> None:
+        super().__init__(module, device)
         self.assumptions = assumptions
         self._quantized: set[Atom] = set()  # just dequantized, or about to be quantized
         for binding in module.main.bindings:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from tensorcse.ir import sizes
@@ -18,10 +19,19 @@ class Strided(NamedTuple):
     offset: Size
 
 
+_STRIDED = re.compile(r"\(([\w: ]+), \(([\d, ]*)\), (\d+)\)")
 NUMBER = "number"
 """The layout of a Python int, float or bool."""
 SEQUENCE = Type(layout="sequence")
 """A tuple or list that is used whole."""
+
+
+def from_text(layout: Hashable) -> Hashable:
+    """The layout that was printed as this text, if its strides were numbers."""
+    match = _STRIDED.fullmatch(layout) if isinstance(layout, str) else None
+    if match is None:
+        return layout
+    return Strided(match[1], tuple(map(int, re.findall(r"\d+", match[2]))), int(match[3]))
 
 
 def integer(value: Size | None) -> Type:

@@ -6,15 +6,15 @@ import math
 from collections import Counter
 from collections.abc import Hashable
 
-from tensorcse.cost.roofline import MACHINES
 from tensorcse.dialects.onnx import OnnxDialect
 from tensorcse.dialects.onnx.loops import LOOPS_CARRY_SEQUENCES
-from tensorcse.ir.program import Atom, Binding, Function, Module
+from tensorcse.ir.program import Atom, Binding, Function
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes.onnxruntime_memory import shapes
 from tensorcse.runtimes.onnxruntime_memory.arena import Block, after_three_runs
 from tensorcse.runtimes.onnxruntime_memory.buffers import Look, Tracer
+from tensorcse.runtimes.onnxruntime_memory.code_paths import code_paths
 from tensorcse.runtimes.onnxruntime_memory.fusions import find_fusions
 from tensorcse.runtimes.onnxruntime_memory.graph import Graph
 from tensorcse.runtimes.onnxruntime_memory.kernels import folded_bindings, usages_of
@@ -26,9 +26,8 @@ class OnnxRuntimeModel(Runtime):
 
     name = "onnxruntime"
 
-    def __init__(self, module: Module, device: str) -> None:
-        super().__init__(module, device)
-        self.machine = MACHINES[device]
+    def words(self, binding: Binding, sample: Sample) -> tuple[str, ...]:
+        return binding.op, *code_paths(binding, sample)
 
     def order(self, function: Function) -> list[Binding]:
         graph = Graph(function.bindings, function.results)

@@ -1,0 +1,1 @@
+"""Training policies. Nothing that optimizes a model imports this."""

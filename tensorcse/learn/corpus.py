@@ -1,0 +1,104 @@
+"""The graphs that a policy is trained on. Each is IR text, so workers need no files or weights."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+from tensorcse.check.signature import load_feeds, require_shapes, signature_of
+from tensorcse.dialects import dialect_by_name
+from tensorcse.errors import InputError
+from tensorcse.ir.parser import parse
+from tensorcse.ir.printer import to_text
+from tensorcse.ir.verify import MalformedError, verify
+from tensorcse.onnx_api import import_named
+from tensorcse.onnx_files import reading
+from tensorcse.onnx_planning import OnnxProblem, nominal_shapes
+from tensorcse.passes.simplify import simplify
+from tensorcse.plan import graphs
+from tensorcse.plan.problem import Problem
+from tensorcse.plan.runtime import Runtime
+from tensorcse.plan.sample import Sample
+from tensorcse.runtimes.measuring import can_measure
+from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_MAX_TEXT_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    text: str
+
+    def problem(self) -> Problem:
+        with reading.naming(f"{self.name}:"):
+            try:
+                verify(module := parse(self.text, dialect_by_name))
+            except MalformedError as error:
+                raise InputError(str(error)) from error
+        sample = Sample({})
+        runtime: Runtime
+        if module.dialect.name == "onnx":
+            runtime = OnnxRuntime(module)
+        else:
+            runtime = import_module("tensorcse.torch_planning").runtime_for_text(module)
+        return Problem(module.main, runtime, sample)
+
+
+def load(
+    paths: Sequence[Path], shapes: Shapes, on_step: Callable[[str], object] = lambda _: None
+) -> list[Graph]:
+    """Files, or folders to search for .onnx and .ir files."""
+    found: dict[Graph, None] = {}
+    for name, path in (pair for root in paths for pair in _files(root)):
+        on_step(f"reading {name}")
+        is_text = path.suffix.lower() == graphs.SUFFIX
+        found[Graph(name, _text(path) if is_text else _onnx_text(path, shapes))] = None
+    return list(found)
+
+
+def _files(root: Path) -> Iterator[tuple[str, Path]]:
+    if not root.is_dir():
+        yield root.name, root
+        return
+    names = (path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file())
+    visible = (name for name in names if not any(part.startswith(".") for part in name.parts))
+    chosen = [name for name in visible if name.suffix.lower() in (".onnx", graphs.SUFFIX)]
+    if not chosen:
+        raise InputError(f"{root}: there is no .onnx or {graphs.SUFFIX} file in this folder")
+    yield from ((name.as_posix(), root / name) for name in chosen)
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > _MAX_TEXT_BYTES:
+            raise InputError(f"{path}: a captured graph is at most {_MAX_TEXT_BYTES >> 20} MiB")
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not a captured graph, since it is not text") from error
+
+
+def _onnx_text(path: Path, given: Shapes) -> str:
+    """At the sizes of the .npz file beside it, else at those given, else at a guess."""
+    model = reading.read(path)
+    module, signature = import_named(model, path), signature_of(model.proto)
+    sample = path.with_suffix(".npz")
+    feeds = load_feeds(signature, sample) if sample.exists() else None
+    if feeds is None:
+        only = {"", *signature} if len(signature) == 1 else signature
+        shapes = require_shapes(signature, {k: v for k, v in given.items() if k in only})
+    else:
+        shapes = {name: np.shape(value) for name, value in feeds.items()}
+    simplify(module)
+    problem = OnnxProblem(module, nominal_shapes(module) | shapes, feeds if can_measure() else None)
+    return to_text(replace(module, main=problem.function), at=problem.sample.size)

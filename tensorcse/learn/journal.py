@@ -1,0 +1,76 @@
+"""A training run's folder: its logs, and the checkpoint that a killed run resumes from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tensorcse.documents import Format
+from tensorcse.errors import InputError
+from tensorcse.learn.baselines import Baselines
+from tensorcse.plan.policies.learned import Weights
+
+FORMAT = Format("checkpoint", 1, "delete it to start again")
+LOGS = ("metrics.jsonl", "trajectories.jsonl")
+
+
+@dataclass
+class Checkpoint:
+    """`run` identifies the corpus and settings; `logged` is how many bytes of each log count."""
+
+    run: str
+    rounds: int
+    weights: Weights
+    best: Weights
+    best_gain: float
+    baselines: list[Baselines]
+    logged: list[int] = field(default_factory=lambda: [0] * len(LOGS))
+
+    def to_data(self) -> dict[str, Any]:
+        tables = [[[*place, value] for place, value in each.items()] for each in self.baselines]
+        networks = {"weights": self.weights.to_data(), "best": self.best.to_data()}
+        return {**vars(self), **networks, "baselines": tables}
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Checkpoint:
+        return Checkpoint(
+            str(data["run"]),
+            int(data["rounds"]),
+            Weights.from_data(data["weights"]),
+            Weights.from_data(data["best"]),
+            float(data["best_gain"]),
+            [Baselines({(int(a), int(b)): float(v) for a, b, v in t}) for t in data["baselines"]],
+            [int(data["logged"][index]) for index in range(len(LOGS))],
+        )
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._checkpoint = folder, folder / "checkpoint.json"
+
+    def resume(self, run: str) -> Checkpoint | None:
+        if not self._checkpoint.exists():
+            return None
+        checkpoint = FORMAT.load(self._checkpoint, Checkpoint.from_data)
+        if checkpoint.run != run:
+            raise InputError(
+                f"{self.folder} holds a run with another corpus, method, seed or calibration; "
+                "delete it, or choose another output"
+            )
+        return checkpoint
+
+    def record(self, checkpoint: Checkpoint, *logs: Iterable[Mapping[str, Any]]) -> None:
+        """What a killed round had logged is written over."""
+        try:
+            self.folder.mkdir(exist_ok=True)
+            for index, (name, lines) in enumerate(zip(LOGS, logs, strict=True)):
+                with (self.folder / name).open("ab") as file:
+                    file.truncate(min(file.tell(), checkpoint.logged[index]))
+                    file.writelines(json.dumps(line).encode() + b"\n" for line in lines)
+                checkpoint.logged[index] = (self.folder / name).stat().st_size
+        except OSError as error:
+            raise InputError(f"{self.folder}: cannot be written: {error.strerror}") from error
+        FORMAT.save(self._checkpoint, checkpoint.to_data())

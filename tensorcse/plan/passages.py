@@ -1,0 +1,76 @@
+"""How a cut of a binding's results passes to its operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensorcse.ir import sizes
+from tensorcse.ir.axes import Cut, Follow
+from tensorcse.ir.program import Atom, Binding, Var
+from tensorcse.ir.types import Shape
+
+if TYPE_CHECKING:
+    from tensorcse.plan.problem import Problem, Step
+
+
+class Passage(NamedTuple):
+    """Margins are in rows of the region's output."""
+
+    cuts: tuple[Cut | None, ...]
+    margins: Sequence[Fraction | int]
+    widest: Fraction | int
+    alignment: int
+
+
+def passage(problem: Problem, step: Step, cut: Cut) -> Passage | None:
+    """`cut` must be the one object that `Problem.cuts` holds for it."""
+    if id(cut) not in step.passages:
+        step.passages[id(cut)] = _passage(problem, step.binding, cut)
+    return step.passages[id(cut)]
+
+
+def _passage(problem: Problem, binding: Binding, cut: Cut) -> Passage | None:
+    follows = problem.dialect.follows(binding, cut.axis)
+    if follows is None or not problem.runtime.may_cut(binding, cut):
+        return None
+    cuts: list[Cut | None] = []
+    margins: list[Fraction | int] = []
+    for atom, follow in zip(binding.operands, follows, strict=True):
+        if atom is None or follow is None:
+            cuts.append(None)
+            margins.append(0)
+        elif (operand := _through(follow, cut, atom, binding.defines()[0])) is None:
+            return None
+        else:
+            cuts.append(problem.cuts.setdefault(operand, operand))
+            margins.append(follow.margin and follow.margin / operand.scale)
+    alignment = math.lcm(*(operand.scale.denominator for operand in cuts if operand))
+    return Passage(tuple(cuts), margins, max(margins, default=0), alignment)
+
+
+def _through(follow: Follow, cut: Cut, operand: Atom, result: Var) -> Cut | None:
+    if follow.regrouped:
+        before, after = operand.type.shape, result.type.shape
+        return None if before is None or after is None else _through_reshape(cut, before, after)
+    if cut.outer != 1 and (follow.scale != 1 or follow.margin):
+        return None
+    return Cut(follow.axis, cut.scale * follow.scale, cut.outer)
+
+
+def _through_reshape(cut: Cut, before: Shape, after: Shape) -> Cut | None:
+    """Seen flat, a cut is a number of runs, each trimmed by some elements; a reshape keeps both."""
+    runs = sizes.product(after[: cut.axis]) * cut.outer
+    stride = sizes.product(after[cut.axis + 1 :])
+    for axis in reversed(range(len(before))):
+        outer = sizes.exact_quotient(runs, sizes.product(before[:axis]))
+        if outer is None or sizes.exact_quotient(before[axis], outer) in (None, 1):
+            continue
+        own_stride = sizes.product(before[axis + 1 :])
+        if isinstance(ratio := sizes.exact_quotient(stride, own_stride), int):
+            return Cut(axis, cut.scale * ratio, outer)
+        if isinstance(ratio := sizes.exact_quotient(own_stride, stride), int):
+            return Cut(axis, cut.scale / ratio, outer)
+    return None

@@ -1,0 +1,1 @@
+"""Small random programs, and their measured times in each runtime: the data of a cost model."""

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_user_profiles(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORCSE_PROFILES", str(tmp_path_factory.mktemp("profiles")))
+        yield

@@ -1,0 +1,104 @@
+"""Every policy on the one decision process."""
+
+import random
+
+import pytest
+
+import tensorcse
+from tensorcse.learn.rollouts import best_task
+from tensorcse.onnx_files.reading import from_proto
+from tensorcse.plan.planner import Planner
+from tensorcse.plan.policies import DEFAULT, NAMES, find_policy
+from tensorcse.plan.policies.beam import Beam
+from tensorcse.plan.policies.learned import Learned, Weights
+from tensorcse.probes import onnx_blocks, onnx_timing
+from tests.small_models import model_of, weight
+from tests.test_onnx_budget import attention, feeds
+from tests.test_onnx_round_trip import ops
+
+
+def problem_of(seed, layers=1):
+    model, inputs = onnx_blocks.layers(random.Random(seed), 0.02, layers)
+    return onnx_timing.problem_of(from_proto(model), inputs)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_policy_meets_a_budget(name):
+    _, report = tensorcse.optimize(
+        attention(), memory_budget="60%", inputs=feeds(1, 2048), policy=name
+    )
+    assert report.memory.optimized <= report.memory.budget
+    assert report.memory.policy == name
+    assert report.checked
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_nothing_beats_the_exact_solver_and_the_default_comes_near(seed):
+    task = best_task(problem_of(seed), 0.6)
+    costs = {name: find_policy(name).finish(task.first()).cost for name in NAMES}
+    assert costs["exact"] == pytest.approx(min(costs.values()))
+    assert costs[DEFAULT] <= costs["exact"] + 0.02
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_preview_is_what_taking_the_move_gives(seed):
+    decision = best_task(problem_of(seed, 2), 0.4).first()
+    for choice in decision.choices:
+        preview, after = decision.preview(choice), decision.after(choice)
+        assert preview.missed == after.missed
+        assert after.done or preview.cost == pytest.approx(after.cost)
+        assert preview.slot == after.slot or preview.missed
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", [Learned, Beam])
+def test_even_perverse_weights_miss_no_budget_that_the_heuristic_meets(seed, kind):
+    good, problem = Learned().weights, problem_of(seed, 2)
+    bad = Weights(*(net.with_weights(-net.weights) for net in (good.moves, good.slots)))
+    least = Planner(problem, find_policy("heuristic")).least().predicted
+    assert Planner(problem, kind(bad)).within(1.2 * least).predicted <= 1.2 * least
+
+
+def twins(rows):
+    filler = " ".join(f"v{i + 1} = Sin(v{i})" for i in range(120))
+    return model_of(
+        f"""g (float[{rows}, 64] x) => (float[{rows}, 64] y) {{
+            a = MatMul(x, w) v0 = Neg(a) {filler} b = MatMul(x, w) c = MatMul(x, w)
+            y = Sum(v120, b, c) }}""",
+        w=weight(64, 64),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "small", "large"), [("always-merge", 1, 1), ("never-merge", 3, 3), ("1MiB", 1, 3)]
+)
+def test_fixed_rules_for_merging(tmp_path, name, small, large):
+    for rows, products in ((16, small), (8192, large)):
+        result, _ = tensorcse.optimize(twins(rows), policy=name, save_plan=tmp_path / "plan.json")
+        assert ops(result).count("MatMul") == products
+        assert tensorcse.optimize(twins(rows), policy=tmp_path / "plan.json")[0] == result
+
+
+def test_the_same_input_gives_the_same_plan():
+    first, second = (Planner(problem_of(3, 2), find_policy(None)).least() for _ in range(2))
+    assert first.state.moves == second.state.moves != ()
+
+
+@pytest.mark.parametrize(
+    ("policy", "cause"),
+    [
+        ("fastest", "there are heuristic"),
+        ("replay", "--plan"),
+        ("random:x.json", "no weights"),
+        (3, "a name"),
+    ],
+)
+def test_bad_policies_are_refused(policy, cause):
+    with pytest.raises(tensorcse.InputError, match=cause):
+        tensorcse.optimize(attention(), policy=policy)
+
+
+def test_a_damaged_policy_is_named(tmp_path):
+    (path := tmp_path / "p.json").write_text('{"format": "tensorcse policy", "version": 1}')
+    with pytest.raises(tensorcse.InputError, match=r"p\.json: the policy is damaged"):
+        tensorcse.optimize(attention(), policy=path)
