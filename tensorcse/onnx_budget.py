@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tensorcse.check.checker import ADVICE, runnable
 from tensorcse.errors import BudgetError, InputError
 from tensorcse.onnx_files import writing
 from tensorcse.onnx_files.model import OnnxModel
@@ -40,6 +39,8 @@ class Scale:
 
     def original(self, model: OnnxModel, path: Path | None, predicted: int) -> int | None:
         """None if it does not fit in this machine."""
+        from tensorcse.check.checker import ADVICE, runnable  # predictions do without the runtime
+
         with runnable(model, path) as file:
             try:
                 if predicted < 0.8 * machine_bytes():

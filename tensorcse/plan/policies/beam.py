@@ -10,6 +10,8 @@ from tensorcse.cost.network import Vector
 from tensorcse.plan.decisions import Choice, Decision, Preview
 from tensorcse.plan.policies.learned import Learned, Weights
 
+_FULL_WIDTH_SLOTS = 800  # longer programs get a narrower beam, which bounds the extra steps
+
 
 class _Branch(NamedTuple):
     estimate: float
@@ -31,6 +33,7 @@ class Beam(Learned):
 
     def finish(self, decision: Decision) -> Decision:
         outlook = self.weights.outlook(decision.task)
+        width = min(self._width, 1 + _FULL_WIDTH_SLOTS * (self._width - 1) // (1 + len(outlook)))
         branches: list[_Branch] = []
         ends: list[Decision] = []
         while True:
@@ -39,7 +42,7 @@ class Beam(Learned):
             else:
                 favourite = self.choose(decision)
                 new = [_branch(decision, choice, outlook) for choice in decision.choices]
-                kept = self._best([*branches, *new])
+                kept = self._best([*branches, *new], width)
                 # The policy has learned of dead ends, which the value cannot see.
                 branches = kept + [b for b in new if b.choice == favourite and b not in kept]
             if not branches:
@@ -48,17 +51,17 @@ class Beam(Learned):
             branches.remove(turn)
             decision = turn.parent.after(turn.choice)
 
-    def _best(self, branches: list[_Branch]) -> list[_Branch]:
+    def _best(self, branches: list[_Branch], width: int) -> list[_Branch]:
         """At one place, a dearer branch stays only if it leaves more slots untouched."""
         kept: list[_Branch] = []
         counts: Counter[tuple[int, int]] = Counter()
         earliest: dict[tuple[int, int], int] = {}
-        for branch in heapq.nsmallest(8 * self._width, branches, key=lambda b: b.estimate):
+        for branch in heapq.nsmallest(8 * width, branches, key=lambda b: b.estimate):
             place = branch.preview.place
             if counts[place] < self._per_place and branch.last < earliest.get(place, 1 << 62):
                 counts[place], earliest[place] = counts[place] + 1, branch.last
                 kept.append(branch)
-        return kept[: self._width]
+        return kept[:width]
 
 
 def _branch(decision: Decision, choice: Choice, outlook: Vector) -> _Branch:
