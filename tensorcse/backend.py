@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from tensorcse.dialects.aten.two_passes import UnsplittableError
 from tensorcse.errors import InputError
 from tensorcse.exporters.fx import export_in_place
 from tensorcse.importers.fx import Runtime, import_graph
@@ -14,6 +15,7 @@ from tensorcse.report import Report
 from tensorcse.runtimes import eager, inductor, partitioning
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_memory import InductorRuntime
+from tensorcse.runtimes.partitioning import Passes
 from tensorcse.torch_planning import TorchPlanning
 
 _PLANNING = ("memory_budget", "policy", "capture")
@@ -32,7 +34,7 @@ def inductor_backend(
     function that gets each graph's Report.
     """
     rest = dict(options or {})
-    optimizer = _Optimizer("inductor", rest)
+    optimizer = _Optimizer("inductor", rest, module)
     mode = rest.pop("mode", mode)
     if optimizer.planning.budget is not None:
         rest.setdefault("allow_buffer_reuse", False)  # it holds freed buffers until one fits again
@@ -44,6 +46,7 @@ def inductor_backend(
         rest,
         key=optimizer.planning.identity(),
         always_rewrite=optimizer.is_watched,
+        partition=optimizer.partition,
     )
     optimizer.deliver()
     return compiled
@@ -62,13 +65,13 @@ def eager_backend(
 ) -> Callable[..., Any]:
     """Remove repeated work, and run what is left on PyTorch's own kernels."""
     rest = dict(options or {})
-    optimizer = _Optimizer("eager", rest)
+    optimizer = _Optimizer("eager", rest, module)
     if unknown := [*rest, *(["mode"] if mode else [])]:
         raise InputError(
             f"tensorcse_eager has no option {unknown[0]!r}; "
             "it takes 'memory_budget', 'policy', 'capture' and 'report'"
         )
-    compiled = eager.compile_graph(module, inputs, optimizer.rewrite)
+    compiled = eager.compile_graph(module, inputs, optimizer.rewrite, optimizer.partition)
     optimizer.deliver()
     return compiled
 
@@ -79,7 +82,7 @@ class _Optimizer:
     It takes its own options out of `options`.
     """
 
-    def __init__(self, runtime: Runtime, options: dict[str, Any]) -> None:
+    def __init__(self, runtime: Runtime, options: dict[str, Any], graph: fx.GraphModule) -> None:
         self._on_report: Callable[[Report], object] | None = options.pop("report", None)
         if self._on_report is not None and not callable(self._on_report):
             raise InputError(f"the option 'report' must be a function, not {self._on_report!r}")
@@ -87,6 +90,10 @@ class _Optimizer:
         model = InductorRuntime if runtime == "inductor" else EagerRuntime
         self.planning = TorchPlanning(model, *(options.pop(name, None) for name in _PLANNING))
         self._reports: list[Report] = []
+        self.partition = None if self.planning.budget is None else self._partition
+        self._is_part = getattr(
+            getattr(graph, "compile_subgraph_reason", None), "graph_break", False
+        )
 
     @property
     def is_watched(self) -> bool:
@@ -96,8 +103,27 @@ class _Optimizer:
         module = import_graph(graph, self._runtime)
         self._reports.append(self.planning.optimize(module, training=module.dialect.differentiated))
         export_in_place(module)
-        if module.dialect.differentiated:
+        if module.dialect.differentiated and self.partition is None:
             partitioning.save_reads_of_overwritten_inputs(graph.graph)
+
+    def _partition(
+        self, joint: fx.GraphModule, stock: Callable[[], Passes], outputs: int
+    ) -> Passes:
+        must_save = partitioning.marked_to_save(joint.graph)  # the user's, before any other
+        partitioning.save_reads_of_overwritten_inputs(joint.graph)
+        theirs, module = stock(), import_graph(joint, self._runtime)
+        try:
+            function = partitioning.two_passes(module, outputs, must_save, theirs[1].graph)
+        except UnsplittableError as error:
+            self.planning.warnings.append(f"the memory budget is not applied, since {error}")
+            return theirs
+        if self._is_part:
+            self.planning.warnings.append(
+                "a graph break leaves the memory budget unenforced: each graph meets it alone, but "
+                "what they save for the backward pass adds up; fullgraph=True shows the break"
+            )
+        planned = self.planning.plan_training(module, function, self._reports[-1])
+        return partitioning.split(module, planned, outputs)
 
     def deliver(self) -> None:
         self.planning.warn()

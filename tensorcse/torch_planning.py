@@ -9,10 +9,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from tensorcse.cost import profiles
 from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.errors import InputError
 from tensorcse.importers.fx_types import traced_sizes
+from tensorcse.ir.axes import CHUNKED
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.passes.lifting import rewire, snapshot
@@ -24,10 +27,14 @@ from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies import find_policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
+from tensorcse.plan.state import State
+from tensorcse.plan.training import TrainingPlanner
 from tensorcse.report import MemoryReport, Report
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_memory import InductorRuntime
+
+_MOST_TRAINING_PIECES = 16  # each rewrites the sums of its region
 
 
 class TorchPlanning:
@@ -45,7 +52,7 @@ class TorchPlanning:
             raise InputError(f"the option 'capture' must be a folder, not {capture!r}")
         self.capture = None if capture is None else Path(capture).expanduser()
         self.budget = None if budget is None else Budget.parse(budget)
-        self._warnings: list[str] = []
+        self.warnings: list[str] = []
 
     def identity(self) -> object:
         """All that a result depends on besides the graph and this package, for caches."""
@@ -57,11 +64,6 @@ class TorchPlanning:
         merging = self.policy.may_merge and self.policy.merging(Sample(traced_sizes(module.main)))
         if not training:
             return optimize_module(module, lambda original: self._plan(module, original), merging)
-        if self.budget is not None:
-            self._warnings.append(
-                "memory_budget is not applied to a graph that needs gradients; "
-                "for inference, call the model under torch.no_grad()"
-            )
         return optimize_module(module, may_merge=merging)
 
     def _plan(self, module: Module, original: Function) -> MemoryReport | None:
@@ -76,21 +78,40 @@ class TorchPlanning:
                 module.main = runtime.realize(state.planned())
             return None
         need = runtime.unplanned_memory(original, sample)
-        planner = Planner(Problem(with_private_reshapes(module), runtime, sample), self.policy)
+        problem = Problem(with_private_reshapes(module), runtime, sample)
+        state, report = self._meet(Planner(problem, self.policy), need, runtime.margin)
+        if state.moves:
+            module.main = runtime.realize(state.planned())
+        return report
+
+    def plan_training(self, module: Module, passes: Function, report: Report) -> Function:
+        """Ranks use the shipped cost model, so that those on different machines agree."""
+        sample = Sample(traced_sizes(module.main))
+        runtime = self._runtime(module, sample)
+        runtime.most_pieces = _MOST_TRAINING_PIECES
+        problem = Problem(passes, runtime, sample)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            problem.cost = profiles.default(runtime.name, runtime.device)
+        need = runtime.unplanned_memory(passes, sample)
+        planner = TrainingPlanner(problem, self.policy)
+        state, report.memory = self._meet(planner, need, runtime.margin)
+        regions = [b.origin for b in state.slots if b is not None and b.op == CHUNKED]
+        if sums := sum(var not in region.cuts for region in regions for var in region.outputs):
+            report.notes.append(f"{sums} sums are added up piece by piece, and round differently.")
+        return runtime.realize(state.planned())
+
+    def _meet(self, planner: Planner, need: int, margin: float) -> tuple[State, MemoryReport]:
+        assert self.budget is not None
         limit = None if self.budget.is_least else self.budget.in_bytes(need)
-        outcome = (
-            planner.least() if limit is None else planner.within(limit * runtime.margin, exact=True)
-        )
+        outcome = planner.least() if limit is None else planner.within(limit * margin, exact=True)
         if limit is not None and outcome.predicted > limit:
             least = f"{show_bytes(outcome.predicted)} (predicted), which is used"
-            self._warnings.append(outcome.shortfall(limit, least))
-        if outcome.state.moves:
-            module.main = runtime.realize(outcome.state.planned())
-        return outcome.report(limit, need, self.policy.name)
+            self.warnings.append(outcome.shortfall(limit, least))
+        return outcome.state, outcome.report(limit, need, self.policy.name)
 
     def warn(self) -> None:
-        while self._warnings:
-            warnings.warn(f"tensorcse: {self._warnings.pop(0)}", stacklevel=3)
+        while self.warnings:
+            warnings.warn(f"tensorcse: {self.warnings.pop(0)}", stacklevel=3)
 
 
 def runtime_for_text(module: Module) -> EagerRuntime:

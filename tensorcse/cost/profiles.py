@@ -44,6 +44,10 @@ def cost_model(runtime: str, device: str) -> CostModel:
     path = folder() / file_name(runtime, device)
     if os.path.exists(path):  # noqa: PTH110 - this one is false in a folder that cannot be read
         return _load(path, path.stat().st_mtime_ns, "calibrated")
+    return default(runtime, device)
+
+
+def default(runtime: str, device: str) -> CostModel:
     return shipped(runtime, device) or ROOFLINES["cpu" if device == "cpu" else "cuda"]
 
 

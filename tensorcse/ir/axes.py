@@ -35,6 +35,17 @@ Follows = Sequence[Follow | None]
 """One entry for each operand; None where the whole operand is read, or it only holds sizes."""
 
 
+class Sum(NamedTuple):
+    """On pieces of its operands, the results in `summed` are parts that add up to the whole.
+
+    Any other result is cut along `axis`.
+    """
+
+    follows: Follows
+    summed: Sequence[int]
+    axis: int
+
+
 def through_broadcast(operands: Sequence[Shape | None], result: Shape, axis: int) -> Follows | None:
     """For operands that are aligned with the result at their last axes."""
     follows: list[Follow | None] = []
@@ -78,6 +89,8 @@ class Region:
         operand_cuts: For each member, the cut in which it reads each operand, or None for whole.
         length: The output's rows at the sample.
         piece: The rows in each piece but the last; a multiple of `alignment`.
+        results: If given, these leave the region, and `output` only measures its rows. One that
+            has no cut is the sum of its pieces. There is no halo then.
     """
 
     members: list[Binding]
@@ -88,6 +101,11 @@ class Region:
     alignment: int
     length: int
     piece: int
+    results: Sequence[Var] = ()
+
+    @property
+    def outputs(self) -> list[Var]:
+        return list(self.results or [self.output])
 
     @property
     def axis(self) -> int:
@@ -114,4 +132,4 @@ class Region:
 
     def as_binding(self) -> Binding:
         operands = tuple(dict.fromkeys(atom for atom, _ in self.inputs()))
-        return Binding(CHUNKED, operands, [self.output], origin=self)
+        return Binding(CHUNKED, operands, [*self.outputs], origin=self)

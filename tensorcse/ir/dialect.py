@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tensorcse.ir.axes import Follows
+from tensorcse.ir.axes import Follows, Sum
 from tensorcse.ir.constants import Array
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
@@ -138,6 +138,10 @@ class Dialect:
     def follows(self, binding: Binding, axis: int) -> Follows | None:
         """How the operands follow that axis of every result, or None if it cannot be trimmed."""
         return None
+
+    def sums(self, binding: Binding) -> Sequence[Sum]:
+        """The ways in which it can run on pieces of an axis that it sums over."""
+        return ()
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         """The arithmetic of a product or convolution. Other operators are bound by memory."""

@@ -60,6 +60,9 @@ class Function:
     origin: Any = None
 
 
+BOUNDARY = "backward"
+"""The operator between two passes: it takes the first's outputs, and gives their gradients."""
+
 CALLEE = "callee"
 """The role of a named function that a binding calls on its operands."""
 

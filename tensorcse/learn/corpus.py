@@ -39,8 +39,9 @@ class Graph:
 
     def problem(self) -> Problem:
         with reading.naming(f"{self.name}:"):
+            module = parse(self.text, dialect_by_name)
             try:
-                verify(module := parse(self.text, dialect_by_name))
+                verify(module)
             except MalformedError as error:
                 raise InputError(str(error)) from error
         sample = Sample({})

@@ -13,7 +13,7 @@ from tensorcse.cost.kernels import Kernel
 from tensorcse.cost.network import Vector
 from tensorcse.cost.roofline import CostModel
 from tensorcse.learn.corpus import Graph
-from tensorcse.plan import options
+from tensorcse.plan import schedules
 from tensorcse.plan.decisions import Choice, Decision, Preview, Task
 from tensorcse.plan.policies.base import Heuristic
 from tensorcse.plan.policies.features import slot_rows
@@ -69,7 +69,7 @@ def best_task(problem: Problem, share: float) -> Task:
     """From the opening with which the heuristic does best."""
     start = State.initial(problem)
     tasks = (
-        Task(state, share * start.peak) for state in options.openings(start, share * start.peak)
+        Task(state, share * start.peak) for state in schedules.openings(start, share * start.peak)
     )
     return min(tasks, key=lambda task: Heuristic().finish(task.first()).cost)
 

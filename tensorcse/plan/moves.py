@@ -46,8 +46,7 @@ class Chunk:
         region = replace(growth.region(len(self.members)), piece=self.piece)
         if self.piece < 1 or self.piece % region.alignment or not is_anchored(region):
             raise InputError(_MISFIT)
-        apply_region(state, region)
-        return state
+        return apply_region(state, region)
 
 
 def is_anchored(region: Region) -> bool:
@@ -55,10 +54,11 @@ def is_anchored(region: Region) -> bool:
     return any(cut is not None for _, cut in region.inputs())
 
 
-def apply_region(state: State, region: Region) -> None:
+def apply_region(state: State, region: Region) -> State:
     state.moves += (Chunk.of(region, state),)
     state.extra_seconds += state.problem.timing.chunking(state, region)
     state.chunk(region, state.footprint(region))
+    return state
 
 
 @dataclass(frozen=True)

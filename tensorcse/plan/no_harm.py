@@ -9,7 +9,7 @@ from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function
 from tensorcse.passes.keys import Keys
 from tensorcse.passes.lifting import rewire, snapshot
-from tensorcse.plan import options
+from tensorcse.plan import schedules
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Runtime
 from tensorcse.plan.sample import Sample
@@ -70,11 +70,11 @@ def keep_apart(
         return None
     found = [state]
     while found[-1].peak > target and len(found) <= _MAX_RECOMPUTED_VALUES:
-        if (option := options.recomputation(found[-1], target, cheap_only=False)) is None:
+        if (option := schedules.recomputation(found[-1], target, cheap_only=False)) is None:
             break
         found.append(option.take(found[-1]))
     if search:
-        found.append(options.search(state, target).take(state))
+        found.append(schedules.search(state, target).take(state))
     best = min(found, key=lambda s: (max(s.peak, target), s.extra_seconds))
     if best.peak > target and search:
         return before

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,6 +30,30 @@ def passage(problem: Problem, step: Step, cut: Cut) -> Passage | None:
     if id(cut) not in step.passages:
         step.passages[id(cut)] = _passage(problem, step.binding, cut)
     return step.passages[id(cut)]
+
+
+def onward(problem: Problem, step: Step, index: int, cut: Cut) -> list[Cut]:
+    """The cuts of its results that may lead back to this cut of an operand."""
+    if (key := (index, id(cut))) not in step.onward:
+        step.onward[key] = list(_onward(problem, step.binding, index, cut))
+    return step.onward[key]
+
+
+def _onward(problem: Problem, binding: Binding, index: int, cut: Cut) -> Iterator[Cut]:
+    operand, results = binding.operands[index], binding.defines()
+    after = results[0].type.shape if results else None
+    for axis in range(len(after or ())):
+        follows = problem.dialect.follows(binding, axis)
+        if operand is None or after is None or not follows or (follow := follows[index]) is None:
+            continue
+        if follow.regrouped:
+            found = _through_reshape(cut, after, operand.type.shape or ())
+        else:
+            found = (
+                Cut(axis, cut.scale / follow.scale, cut.outer) if follow.axis == cut.axis else None
+            )
+        if found is not None:
+            yield problem.cuts.setdefault(found, found)
 
 
 def _passage(problem: Problem, binding: Binding, cut: Cut) -> Passage | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tensorcse.ir.axes import CHUNKED
-from tensorcse.plan import options
+from tensorcse.plan import schedules
 from tensorcse.plan.decisions import Decision, Task
 from tensorcse.plan.moves import Move, Reserve
 from tensorcse.plan.policies.base import Heuristic, Policy
@@ -110,6 +110,13 @@ class Planner:
         for state in sorted(states, key=lambda state: state.peak):
             if state.peak < min(outcome.predicted for outcome in found):
                 found += self._variants(state)
+        return self._by_need(found)
+
+    def openings(self, target: float) -> Iterator[State]:
+        return schedules.openings(self._initial, target)
+
+    @staticmethod
+    def _by_need(found: list[Outcome]) -> list[Outcome]:
         near = 1.02 * min(outcome.predicted for outcome in found)
         return sorted(found, key=lambda o: (max(o.predicted, near), o.state.extra_seconds))
 
@@ -153,7 +160,7 @@ class Planner:
         self._hopeless[rung] = hopeless
         ends: list[Decision] = []
         ceiling = math.inf
-        openings = options.openings(self._initial, target)
+        openings = self.openings(target)
         limit = None if self._policy.may_merge is None else 1
         for index, opening in islice(enumerate(openings), hopeless, limit):
             end = Heuristic().finish(Task(opening, target, 2 * ceiling).first())

@@ -9,7 +9,7 @@ from functools import cached_property
 from tensorcse.cost.roofline import CostModel
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.dialect import Permit, permits
-from tensorcse.ir.program import Binding, Function
+from tensorcse.ir.program import BOUNDARY, Binding, Function
 from tensorcse.ir.storage import Storages
 from tensorcse.plan.passages import Passage
 from tensorcse.plan.runtime import Runtime, Usage
@@ -27,6 +27,7 @@ class Step:
         pinned: It has an effect or reads what one changes, so it keeps its place among those.
         blocks: Nothing may be delayed past it.
         passages: What has been worked out so far, by the identity of a cut in `Problem.cuts`.
+        onward: The same the other way, by an operand's index and cut.
     """
 
     binding: Binding
@@ -36,6 +37,7 @@ class Step:
     pinned: bool = False
     blocks: bool = False
     passages: dict[int, Passage | None] = field(default_factory=dict)
+    onward: dict[tuple[int, int], list[Cut]] = field(default_factory=dict)
 
 
 class Problem:
@@ -46,7 +48,11 @@ class Problem:
         self.dialect = dialect = runtime.module.dialect
         self.function = Function(function.params, runtime.order(function), function.results)
         usages = runtime.usages(self.function, sample)
-        storages = Storages(dialect) if dialect.observable_storage else None
+        self.is_training = any(binding.op == BOUNDARY for binding in function.bindings)
+        # Two passes come with their readers of overwritten values pinned already.
+        storages = (
+            Storages(dialect) if dialect.observable_storage and not self.is_training else None
+        )
         if storages:
             storages.scan(self.function)
         self.cuts: dict[Cut, Cut] = {}  # one object for each, since fractions are slow to hash
@@ -66,7 +72,9 @@ class Problem:
             if storages:
                 step.pinned |= not storages.is_stable(binding)
                 step.repeatable &= not any(map(storages.is_written, binding.defines()))
+            if dialect.observable_storage:
                 step.blocks = bool(dialect.writes(binding)) or dialect.is_barrier(binding)
+                step.blocks |= binding.op == BOUNDARY
 
     @cached_property
     def cost(self) -> CostModel:

@@ -66,7 +66,7 @@ class State:
     def __init__(
         self,
         problem: Problem,
-        bindings: Sequence[Binding],
+        bindings: Sequence[Binding | None],
         results: Sequence[Atom],
         steps: dict[Binding, Step],
     ) -> None:
@@ -80,20 +80,22 @@ class State:
         self.buffers: dict[Atom, tuple[Buffer, ...]] = {}
         self.ends: dict[Buffer, int] = {}
         self._trace(bindings)
-        self.blockers = np.cumsum([steps[binding].blocks for binding in bindings])
+        self.blockers = np.cumsum([b is not None and steps[b].blocks for b in bindings])
         spans = [(buffer.start, end, buffer.nbytes) for buffer, end in self.ends.items()]
-        self.live = _coverage(spans, 0, len(bindings))
-        self.held = _coverage([(a, b - 1, n) for a, b, n in spans], 0, len(bindings))
+        self.live = coverage(spans, 0, len(bindings))
+        self.held = coverage([(a, b - 1, n) for a, b, n in spans], 0, len(bindings))
         for slot, binding in enumerate(bindings):
-            self.live[slot] += self._scratch(slot, binding)
+            self.live[slot] += self.scratch(slot, binding) if binding else 0
 
     @classmethod
     def initial(cls, problem: Problem) -> State:
         return cls(problem, problem.function.bindings, problem.function.results, problem.steps)
 
-    def _trace(self, bindings: Sequence[Binding]) -> None:
+    def _trace(self, bindings: Sequence[Binding | None]) -> None:
         nbytes = self.problem.sample.nbytes
         for slot, binding in enumerate(bindings):
+            if binding is None:
+                continue
             usage = self.steps[binding].usage
             read = self.buffers_of(binding.uses())
             self.ends.update(dict.fromkeys(read, slot))
@@ -112,7 +114,7 @@ class State:
             self.users[atom].append(len(bindings))
         self.ends.update(dict.fromkeys(self.buffers_of(self.results), len(bindings)))
 
-    def _scratch(self, slot: int, binding: Binding) -> int:
+    def scratch(self, slot: int, binding: Binding) -> int:
         """A kernel's workspace, less what it saves by overwriting an operand."""
         usage = self.steps[binding].usage
         if usage.holding is Holding.OWN and usage.base is not None:
@@ -125,6 +127,11 @@ class State:
     def buffers_of(self, atoms: Iterable[Atom | None]) -> tuple[Buffer, ...]:
         found = (b for atom in atoms if atom is not None for b in self.buffers.get(atom, ()))
         return tuple(dict.fromkeys(found))
+
+    def binding(self, slot: int) -> Binding:
+        binding = self.slots[slot]
+        assert binding is not None
+        return binding
 
     def producer(self, atom: Atom) -> Binding | None:
         return self.slots[self.place[atom]] if atom in self.place else None
@@ -149,7 +156,7 @@ class State:
         count = last - first + 1
         inside = [b for b in self.buffers_of(region.cuts) if b.value in region.cuts]
         spans = [(b.start, min(self.ends[b], last), b.nbytes) for b in inside]
-        interior = _coverage(spans, first, count)
+        interior = coverage(spans, first, count)
         inputs = region.inputs()
         extended = [
             (self.ends[buffer], last, buffer.nbytes)
@@ -157,15 +164,13 @@ class State:
             if self.ends[buffer] < last
         ]
         live = self.live[first : last + 1] - interior
-        live += _coverage([(a + 1, b, n) for a, b, n in extended], first, count)
-        held = self.held[first : last + 1] - _coverage(
+        live += coverage([(a + 1, b, n) for a, b, n in extended], first, count)
+        held = self.held[first : last + 1] - coverage(
             [(a, b - 1, n) for a, b, n in spans], first, count
         )
-        held += _coverage([(a, b - 1, n) for a, b, n in extended], first, count)
+        held += coverage([(a, b - 1, n) for a, b, n in extended], first, count)
         offsets = np.array(slots) - first
-        scratch = np.array(
-            [self._scratch(s, m) for s, m in zip(slots, region.members, strict=True)]
-        )
+        scratch = np.array([self.scratch(s, m) for s, m in zip(slots, region.members, strict=True)])
         through = live[-1] - scratch[-1]
         live[offsets] = 0
         live[[i for i, slot in enumerate(self.slots[first:last]) if slot is None]] = 0
@@ -217,7 +222,7 @@ class State:
         return Planned(function, usages, recomputed, self.originals, reordered, self.reserved)
 
 
-def _coverage(spans: Sequence[tuple[int, int, int]], first: int, count: int) -> Bytes:
+def coverage(spans: Sequence[tuple[int, int, int]], first: int, count: int) -> Bytes:
     """The sum at each of `count` slots from `first`, of spans that include both their ends."""
     change = np.zeros(count + 2)
     if spans:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tensorcse.plan.problem import Problem, Step
     from tensorcse.plan.state import State
 
+_Cuts = Sequence[Cut | None]
+
 _MOST_FUSED = 64
 _CALL, _VIEW, _LOOP, _TRIP = (Kernel((word,)) for word in ("call", "view", "loop", "trip"))
 
@@ -95,13 +97,23 @@ class Timing:
         """Those that run once, and those that run for each piece."""
         once, each = [self._number(_LOOP)], [self._number(_TRIP)]
         for member in region.members:
-            each += self._launches(state.steps[member].binding, region.cuts[member.defines()[0]])
+            binding, cut = state.steps[member].binding, region.cuts.get(member.defines()[0])
+            if region.results and state.steps[member].usage.holding is Holding.OWN:
+                each.append(self._launch(binding, cut, region.operand_cuts[member]))
+            else:
+                each += self._launches(binding, cut)
         for atom, cut in region.inputs():
             if state.holding(atom) is Holding.FUSED and (producer := state.producer(atom)):
                 once.append(self._launch(state.steps[producer].binding, None))  # after all
             if cut is not None and self._problem.runtime.copies_pieces:
                 each.append(self._copy("slice", atom, cut.axis))
-        return once, [*each, self._copy("store", region.output, region.axis)]
+        for var in region.outputs:
+            if var in region.cuts:
+                each.append(self._copy("store", var, region.cuts[var].axis))
+            else:
+                total = self._tensor([var], None, None)
+                each.append(self._number(Kernel(("add",), 0, total, (total, total))))
+        return once, each
 
     def _launches(self, binding: Binding, cut: Cut | None) -> Sequence[int]:
         holding = self._problem.steps[binding].usage.holding
@@ -109,10 +121,10 @@ class Timing:
             return (self._launch(binding, cut),)
         return (self._number(_VIEW),) if holding is Holding.VIEW else ()
 
-    def _launch(self, binding: Binding, cut: Cut | None) -> int:
-        key = binding, id(cut)
+    def _launch(self, binding: Binding, cut: Cut | None, operands: _Cuts = ()) -> int:
+        key = binding, id(cut), *map(id, operands)
         if key not in self._known:
-            self._known[key] = self._number(self._kernel(binding, cut))
+            self._known[key] = self._number(self._kernel(binding, cut, operands))
         return self._known[key]
 
     def _copy(self, word: str, atom: Atom, axis: int) -> int:
@@ -126,8 +138,8 @@ class Timing:
             )
         return self._known[key]
 
-    def _kernel(self, binding: Binding, cut: Cut | None) -> Kernel:
-        """With all that is fused into it."""
+    def _kernel(self, binding: Binding, cut: Cut | None, given: _Cuts) -> Kernel:
+        """With all that is fused into it. Its operands' cuts follow from `cut`, unless `given`."""
         problem, sample = self._problem, self._sample
         members: list[tuple[float, Sequence[str]]] = []
         operands: dict[Atom, Tensor] = {}
@@ -139,7 +151,7 @@ class Timing:
                 members.append((problem.dialect.flops(member, sample.shape), words))
             most = sum(map(sample.nbytes, member.defines())) if LOOKUP in words else None
             through = own and passage(problem, step, own)
-            cuts = through.cuts if through else repeat(None)
+            cuts = (member is binding and given) or (through.cuts if through else repeat(None))
             for atom, inner in zip(member.operands, cuts, strict=False):
                 if (producer := self._inlined.get(atom)) and len(seen) < _MOST_FUSED:
                     pending += [(producer, inner)] * (producer not in seen)

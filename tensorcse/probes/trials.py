@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-from tensorcse.plan import options
+from tensorcse.plan import schedules
 from tensorcse.plan.decisions import Task
 from tensorcse.plan.moves import Reserve
 from tensorcse.plan.policies.base import Heuristic, Random
@@ -53,7 +53,7 @@ def some_plan(problem: Problem, rng: random.Random) -> State:
     """Good or bad, at any target: a cost model has to tell them apart."""
     start = State.initial(problem)
     target = start.peak * log_uniform(rng, 0.05, 0.9)
-    if rng.random() < 0.3 and (option := options.recomputation(start, target, cheap_only=True)):
+    if rng.random() < 0.3 and (option := schedules.recomputation(start, target, cheap_only=True)):
         start = option.take(start)
     policy = Heuristic() if rng.random() < 0.5 else Random(rng.getrandbits(32))
     state = policy.finish(Task(start, target).first()).state

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from tensorcse.runtimes.partitioning import Partition
+
 
 def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], rewrite: Callable[[fx.GraphModule], None]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    rewrite: Callable[[fx.GraphModule], None],
+    partition: Partition | None = None,
 ) -> Callable[..., Any]:
     """`rewrite` gets the inference graph, or forward and backward pass as one graph."""
 
@@ -21,15 +29,19 @@ def compile_graph(
         rewrite(graph)
         return boxed_nop(graph, examples)
 
-    def partition(joint: fx.GraphModule, examples: Any, **options: Any) -> Any:
+    def split(joint: fx.GraphModule, examples: Any, **options: Any) -> Any:
         rewrite(joint)
+        stock = partial(min_cut_rematerialization_partition, joint, examples, **options)
         with config.patch(cse=False):  # it takes 0.0 and -0.0 for one number
-            return min_cut_rematerialization_partition(joint, examples, **options)
+            return partition(joint, stock, options["num_fwd_outputs"]) if partition else stock()
 
+    # As one operator, a mean loss over all rows could not run on pieces of them.
+    rowwise = get_decompositions([torch.ops.aten.nll_loss_forward] if partition else [])
     compiler = aot_autograd(
         fw_compiler=boxed_nop,
         inference_compiler=inference,
-        partition_fn=partition,
+        partition_fn=split,
+        decompositions=rowwise,
         keep_inference_input_mutations=True,
     )
     return compiler(module, inputs)

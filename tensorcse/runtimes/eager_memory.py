@@ -66,7 +66,7 @@ class EagerRuntime(Runtime):
 
     def overwritable(self, region: Region) -> list[Atom]:
         output, inputs = region.output, region.inputs()
-        if region.halo or self.least_rows(shape_of(output)[region.axis]) > 1:
+        if region.halo or region.results or self.least_rows(shape_of(output)[region.axis]) > 1:
             return []
         reads = Counter(atom for atom, _ in inputs)
         own = region.cuts[output]
@@ -122,6 +122,10 @@ class EagerRuntime(Runtime):
             if self.is_contiguous(source):  # the kernel works on copies in a layout of its own
                 return nbytes(weight) + nbytes(source) + nbytes(binding.defines()[0])
             return nbytes(weight)
+        if name == "aten.convolution_backward":
+            gradient, source, weight, *_ = binding.uses()
+            copied = [atom for atom in (gradient, source, source) if self.is_contiguous(atom)]
+            return sum(map(nbytes, (weight, *copied)))
         if name in tables.ATTENTION:
             return self._attention_workspace(binding)
         if name in _COPY_UNLESS_CONTIGUOUS:
@@ -181,9 +185,13 @@ class EagerRuntime(Runtime):
 
     def _windows(self, region: Region, *, disjoint: bool = False) -> list[Window]:
         least = self.least_rows(shape_of(region.output)[region.axis])
-        return windows(region, least, disjoint=disjoint)
+        return windows(region, least, disjoint=disjoint or bool(region.results))
 
     def write_region(self, binding: Binding, usage: Usage, pieces: Pieces) -> None:
+        region: Region = binding.origin
+        if region.results:  # its pieces may not overlap, so a shorter input has to compile anew
+            rows = region.output.origin.meta["val"].shape[region.axis]
+            fake_values.guard(rows >= 2 * region.trips * region.alignment)
         overwritten = None if usage.base is None else binding.operands[usage.base]
         pieces.write(self._windows(binding.origin, disjoint=overwritten is not None), overwritten)
 

@@ -50,6 +50,11 @@ def hint(number: object) -> int | None:
     return value if isinstance(value, int) else None
 
 
+def guard(condition: bool | torch.SymBool) -> bool:
+    """Asking makes the compiled code depend on the answer."""
+    return bool(condition)
+
+
 def data_dependent(expression: Any) -> list[Any]:
     return list(free_unbacked_symbols(expression))
 

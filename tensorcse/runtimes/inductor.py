@@ -11,15 +11,18 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import config as autograd_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.pattern_matcher import stable_topological_sort
 
 from tensorcse.errors import InputError
+from tensorcse.runtimes.partitioning import Partition
 
 Rewrite = Callable[[fx.GraphModule], None]
 
 _HOOK = "joint_custom_post_pass"  # fires for inference too, and after attention is fused
+_PARTITIONER = "custom_partitioner_fn"
 _RETRACE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 
 
@@ -32,6 +35,7 @@ def compile_graph(
     *,
     key: object,
     always_rewrite: bool,
+    partition: Partition | None = None,
 ) -> Callable[..., Any]:
     """`rewrite` may depend only on its graph, `key` and this package's source, as the caches do.
 
@@ -40,7 +44,16 @@ def compile_graph(
     compiler = _configured(mode, options)
     earlier = compiler.config.get(_HOOK, getattr(config, _HOOK))
     compiler.config[_HOOK] = _ChainedPass(earlier, rewrite, key)
-    with autograd_config.patch(_RETRACE if always_rewrite else {}):
+    if partition is not None:
+        stock = compiler.config.get(_PARTITIONER, getattr(config, _PARTITIONER))
+        compiler.config[_PARTITIONER] = _Partitioner(stock, partition)
+    # The partitioner's own merging takes 0.0 and -0.0 for one number.
+    settings = {"cse": False, **(_RETRACE if always_rewrite else {})}
+    if partition is not None:
+        # A subgraph of the backward pass would overwrite the inputs that share an index with a
+        # donated one of its caller.
+        settings["donated_buffer"] = False
+    with autograd_config.patch(settings):
         compiled: Callable[..., Any] = compiler(module, inputs)
     return compiled
 
@@ -82,6 +95,28 @@ class _ChainedPass(CustomGraphPass):
         """None turns the caches off, as a user's pass without a key does in Inductor."""
         keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._earlier]
         return None if None in keys else (source_hash(), repr(self._key), *keys)
+
+
+class _Partitioner(CustomPartitionerFn):
+    def __init__(self, stock: Any, partition: Partition) -> None:
+        self._stock, self._partition = stock or min_cut_rematerialization_partition, partition
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **options: Any) -> Any:
+        stock = functools.partial(self._stock, gm, joint_inputs, **options)
+        if "desc" not in gm.graph.output_node().meta:  # a subgraph
+            return stock()
+        return self._partition(gm, stock, options["num_fwd_outputs"])
+
+    def uuid(self) -> Any:
+        """It runs on every compilation; each pass's code is cached by that pass's graph."""
+        return source_hash()
+
+    def __deepcopy__(self, memo: object) -> _Partitioner:
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        """Inductor pickles its configuration to make a cache key."""
+        return str, (self.uuid(),)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter, defaultdict
 from dataclasses import replace
 
@@ -10,17 +11,18 @@ from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.dialect import Permit
-from tensorcse.ir.program import Atom, Binding, Function, Var
+from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Var
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.runtimes.inductor_calls import FUSION_DISTANCE, fused_order, peak_of_calls
 from tensorcse.runtimes.inductor_pieces import Subgraphs, convolves
 
 Buffers = frozenset[Atom]
 
-_INLINED = tables.FILLS | tables.names("prims", "iota rev")
+_INLINED = tables.FILLS | tables.FROM_A_SEED | tables.names("prims", "iota rev")
 _INLINED |= tables.names(
     "aten",
     """_unsafe_index _unsafe_masked_index constant_pad_nd copy embedding gather index repeat
@@ -31,15 +33,17 @@ _GENERATED = tables.REDUCTIONS | {"aten.cat", *tables.POOLS}
 """They get a kernel of their own, which can hold the formulas of their operands."""
 _COSTLY_ON_CPU = tables.names("aten", "exp log log10 log1p log2 sigmoid tanh")
 _MOST_READS = 4  # of a formula that is repeated in several users
-_FUSION_DISTANCE = 64  # in kernels
 
 
 class InductorRuntime(EagerRuntime):
     name = "inductor"
     margin = 0.95
     _isolated: frozenset[Binding] = frozenset()
+    _overwrites_saved = False  # only without a budget
 
     def order(self, function: Function) -> list[Binding]:
+        if self.dialect.differentiated:  # it reorders for locality only in inference
+            return function.bindings
         bindings = self._next_to_users(function)
         return self._with_twins_fused(replace(function, bindings=bindings))
 
@@ -117,6 +121,8 @@ class InductorRuntime(EagerRuntime):
         costly: set[Atom] = set()
         reusable: set[Atom] = set()
         for binding in function.bindings:
+            if binding.op == BOUNDARY and not self._overwrites_saved:
+                reusable.clear()
             tensors = [atom for atom in binding.uses() if self.is_counted(atom.type)]
             read = reads[binding] = frozenset(x for a in tensors for x in loads.get(a, (a,)))
             results, name = binding.defines(), operator_name(binding)
@@ -130,13 +136,18 @@ class InductorRuntime(EagerRuntime):
             if usages[binding].holding in (Holding.FUSED, Holding.VIEW):
                 loads.update(dict.fromkeys(results, read))
                 costly.update(results if slow else ())
-            elif read.isdisjoint(overwritten):  # else the later write counts as one more user
+            elif (
+                read.isdisjoint(overwritten) and binding.op != BOUNDARY
+            ):  # else the later write counts as one more user
                 reusable.update(results)
         return usages, reads
 
     def _needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
-        """What is returned, or read by a kernel that Inductor does not generate."""
+        """What is returned, saved, or read by a kernel that Inductor does not generate."""
         stored = set(function.results)
+        if (place := _boundary(function)) is not None:
+            forward = {var for binding in function.bindings[:place] for var in binding.defines()}
+            stored |= forward & {a for binding in function.bindings[place:] for a in binding.uses()}
         for binding in reversed(function.bindings):
             if usages[binding].holding is Holding.VIEW:
                 if not stored.isdisjoint(binding.defines()):
@@ -180,7 +191,9 @@ class InductorRuntime(EagerRuntime):
 
         It does so up to the peak that it expects, which leaves out that kernels work in place.
         """
-        state = State.initial(Problem(function, self, sample))
+        stock = copy.copy(self)
+        stock._overwrites_saved = True
+        state = State.initial(Problem(function, stock, sample))
         live, expected = state.live.copy(), state.live * 0
         for buffer, end in state.ends.items():
             expected[buffer.start : end + 1] += buffer.nbytes
@@ -210,15 +223,37 @@ class InductorRuntime(EagerRuntime):
         finally:
             self._isolated = frozenset()
 
+    def peak(self, function: Function) -> int:
+        if not self.dialect.differentiated:
+            return super().peak(function)
+
+        def is_fusible(binding: Binding) -> bool:
+            return binding not in self._isolated and self._is_formula(binding)
+
+        def is_generated(binding: Binding) -> bool:
+            return is_fusible(binding) or operator_name(binding) in _GENERATED
+
+        order = fused_order(function, *self._analyse(function), is_fusible, self.sample)
+        problem = Problem(replace(function, bindings=order), self, self.sample)
+        return peak_of_calls(State.initial(problem), is_generated)
+
     def _kept_apart(self, planned: Planned) -> frozenset[Binding]:
         """The copies that Inductor would compute in one kernel with their originals."""
-        copies = planned.recomputed & set(planned.function.bindings)
+        copies = set(planned.recomputed & set(planned.function.bindings))
+        if (place := _boundary(planned.function)) is not None:  # each pass is compiled apart
+            firsts = {binding.origin: binding for binding in planned.function.bindings[:place:-1]}
+            copies -= set(firsts.values())
         stored = (each for each in copies if planned.usages[each].holding is Holding.OWN)
         return frozenset(filter(self._is_formula, stored))
 
     def realize(self, planned: Planned) -> Function:
         function, out = planned.function, Builder(planned.function.params)
-        subgraphs = Subgraphs(out, self.sample, function, may_relayout=self.dialect.exact_strides)
+        subgraphs = Subgraphs(
+            out,
+            self.sample,
+            function,
+            may_relayout=self.dialect.exact_strides and _boundary(function) is None,
+        )
         apart, usages = self._kept_apart(planned), self.usages(function, self.sample)
         inlined: dict[Atom, Binding] = {}
         for binding in function.bindings:
@@ -231,10 +266,14 @@ class InductorRuntime(EagerRuntime):
                 is_free = planned.usages[binding].holding in (Holding.FUSED, Holding.VIEW)
                 if is_free and Permit.DUPLICATE in self.dialect.permits(binding):
                     inlined.update(dict.fromkeys(binding.defines(), binding))
-            if binding.op != CHUNKED and self.dialect.writes(binding):
+            if binding.op == BOUNDARY or (binding.op != CHUNKED and self.dialect.writes(binding)):
                 inlined.clear()
         results = subgraphs.with_traced_strides(function.results)
         return replace(self.module.main, bindings=out.bindings, results=results)
+
+
+def _boundary(function: Function) -> int | None:
+    return next((i for i, binding in enumerate(function.bindings) if binding.op == BOUNDARY), None)
 
 
 def _scheduled_nodes(binding: Binding) -> int:
@@ -250,7 +289,7 @@ def _merge_neighbours(groups: list[list[tuple[int, Binding]]]) -> list[list[tupl
         merged, rest = [], groups[::-1]
         while rest:
             merged.append(rest.pop())
-            if rest and rest[-1][-1][0] - merged[-1][0][0] <= _FUSION_DISTANCE:
+            if rest and rest[-1][-1][0] - merged[-1][0][0] <= FUSION_DISTANCE:
                 merged[-1] = merged[-1] + rest.pop()
         if len(merged) == len(groups):
             return merged

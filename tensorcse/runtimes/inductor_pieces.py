@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+import torch._inductor.inductor_prims  # registers operators that its graphs hold
 
 from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
@@ -15,6 +16,7 @@ from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut, Region
 from tensorcse.ir.program import Atom, Binding, Body, Function, Opaque, Slot, Var
 from tensorcse.ir.sizes import Size
+from tensorcse.ir.types import UNKNOWN
 from tensorcse.plan.sample import Sample
 
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -66,9 +68,9 @@ class Subgraphs(Pieces):
             strides = layouts.dense_strides(shape, _CHANNELS_LAST)
         return self._with_strides(source, strides)
 
-    def result_order(self, region: Region) -> Sequence[int]:
-        is_image = self._is_channels_last(region, region.output)
-        return _CHANNELS_LAST if is_image else super().result_order(region)
+    def result_order(self, region: Region, result: Var) -> Sequence[int]:
+        is_image = self._is_channels_last(region, result)
+        return _CHANNELS_LAST if is_image else super().result_order(region, result)
 
     def with_traced_strides(self, results: Sequence[Atom]) -> list[Atom]:
         restored = {
@@ -88,15 +90,17 @@ class Subgraphs(Pieces):
             stride=list(map(self.out.number, strides)),
         )
 
-    def run(self, window: Window, members: Function, result: Var | None) -> Var:
-        assert result is not None
-        members.params.append(result)  # unread, but makes the piece wait until the last is stored
+    def run(self, window: Window, members: Function, totals: list[Var]) -> list[Var]:
+        members.params += totals  # unread, but makes the piece wait until the last is stored
         aligned = tuple(
             sizes.exact_quotient(layout.offset, _GPU_ALIGNMENT) is not None
             for param in members.params
             if isinstance(layout := param.type.layout, layouts.Strided) and layout.device != "cpu"
         )
         return self._invoke(members, (window.region, window.trimmed, aligned))
+
+    def add(self, total: Var, piece: Var) -> Var:
+        return self.out.call("aten.add.Tensor", total.type, self=total, other=piece)
 
     def store(self, result: Var, piece: Var, axis: int, start: Number) -> Var:
         """Of the functional ways to write a slice, Inductor does only this one always in place."""
@@ -128,7 +132,7 @@ class Subgraphs(Pieces):
         self._invoke(Function(params, bindings, [*binding.defines()]), binding)
         self.out.bindings[-1].results = binding.results
 
-    def _invoke(self, function: Function, key: Hashable) -> Var:
+    def _invoke(self, function: Function, key: Hashable) -> list[Var]:
         # A subgraph can use only the symbols that it is given.
         operands = list(dict.fromkeys([*self._symbols, *function.params]))
         if key not in self._bodies:
@@ -138,12 +142,15 @@ class Subgraphs(Pieces):
             self._bodies[key] = replace(function, params=operands, attrs=attrs, name=name)
         body = self._bodies[key]
         arguments = [(calls.BODY, 0), body.name, *operands]
-        return self.out.call(
+        self.out.call(
             "higher_order.invoke_subgraph",
-            function.results[0].type,
+            UNKNOWN,
             [Body(body.name, body, ())],
             **{calls.argument_name(None, i): value for i, value in enumerate(arguments)},
         )
+        results = [Var(atom.type) for atom in function.results]
+        self.out.bindings[-1].results = [*results]
+        return results
 
 
 def convolves(region: Region) -> bool:

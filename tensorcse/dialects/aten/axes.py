@@ -199,6 +199,47 @@ def _attention(call: Call, axis: int) -> Found:
     return call.broadcast([query, *masks, *(others if back > 2 else ())], axis)
 
 
+@_rule(tables.ATTENTION_GRADIENTS)
+def _attention_gradient(call: Call, axis: int) -> Found:
+    rows = call.slots("grad_out", "grad_out_", "query", "key", "value", "out", "logsumexp")
+    if axis > 1 or len({call.shape(Slot(i))[axis : axis + 1] for i in rows}) != 1:
+        return None
+    masks = call.broadcast(call.slots("attn_mask", "attn_bias"), axis)
+    return None if masks is None else dict.fromkeys(rows, Follow(axis)) | masks
+
+
+@_rule(_aten("_log_softmax_backward_data _softmax_backward_data"))
+def _softmax_gradient(call: Call, axis: int) -> Found:
+    busy = call.axes(len(call.result))
+    return None if busy is None or axis in busy else dict.fromkeys((0, 1), Follow(axis))
+
+
+@_rule(_aten("nll_loss_backward"))
+def _loss_gradient(call: Call, axis: int) -> Found:
+    per_row = ["self", "target", *["grad_output"] * (call.arguments["reduction"] == 0)]
+    return (
+        dict.fromkeys(call.slots(*per_row), Follow(0))
+        if (axis, len(call.result)) == (0, 2)
+        else None
+    )
+
+
+@_rule(_aten("scatter scatter_add"))
+def _scatter(call: Call, axis: int) -> Found:
+    tensors, busy = call.slots("self", "index", "src"), call.axes(len(call.result))
+    alike = all(call.shape(Slot(i))[axis : axis + 1] == (call.result[axis],) for i in tensors)
+    return dict.fromkeys(tensors, Follow(axis)) if busy and alike and axis not in busy else None
+
+
+@_rule(_aten("select_scatter slice_scatter"))
+def _overlay(call: Call, axis: int) -> Found:
+    busy, (source,) = call.axes(len(call.result)), call.slots("src")
+    if busy is None or axis in busy:
+        return None
+    dropped = call.name == "aten.select_scatter" and axis > busy[0]
+    return {0: Follow(axis), source: Follow(axis - dropped)}
+
+
 @_rule(_aten("embedding"))
 def _embedding(call: Call, axis: int) -> Found:
     return {1: Follow(axis)} if axis < len(call.result) - 1 else {0: Follow(1)}
@@ -299,6 +340,10 @@ def _upsample(call: Call, axis: int) -> Found:
 
 def flops(binding: Binding, schema: Schema, shape: Callable[[Any], tuple[int, ...]]) -> float:
     name = schema.name
+    if name in tables.ATTENTION_GRADIENTS or name == "aten.convolution_backward":
+        gradient, _, other, *_ = map(shape, binding.uses())
+        depth = math.prod(other[1:]) if "convolution" in name else 2.5 * math.prod(other[-2:-1])
+        return 4.0 * math.prod(gradient) * depth
     if not (name in tables.PRODUCTS or name in tables.ATTENTION or name in tables.CONVOLUTIONS):
         return 0.0
     arguments = calls.with_defaults(binding, schema)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorcse.dialects.aten import axes, calls, layouts, movement, tables
+from tensorcse.dialects.aten import axes, calls, layouts, movement, sums, tables
 from tensorcse.dialects.aten.effects import Effects, effects
 from tensorcse.ir import sizes
-from tensorcse.ir.axes import Follows
+from tensorcse.ir.axes import Follows, Sum
 from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Permit
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
@@ -135,6 +135,10 @@ class AtenDialect(Dialect):
     def follows(self, binding: Binding, axis: int) -> Follows | None:
         schema = self.schemas[binding.op]
         return axes.follows(binding, schema, axis) if schema else None
+
+    def sums(self, binding: Binding) -> Sequence[Sum]:
+        schema = self.schemas[binding.op]
+        return list(sums.sums(binding, schema)) if schema else ()
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         schema = self.schemas[binding.op]

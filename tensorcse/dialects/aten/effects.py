@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tensorcse.dialects.aten import calls, tables
 from tensorcse.dialects.aten.layouts import NUMBER, SEQUENCE
 from tensorcse.ir.dialect import Permit
-from tensorcse.ir.program import Atom, Binding
+from tensorcse.ir.program import BOUNDARY, Atom, Binding
 from tensorcse.runtimes.operators import Schema
 
 _ARITHMETIC = ("operator.", "math.", "torch.sym_", "torch._sym_")
@@ -53,7 +53,7 @@ def _without_schema(binding: Binding, schemas: calls.Schemas) -> Effects:
     if op == "operator.getitem" and uses and uses[0].type == SEQUENCE:
         return Effects(Permit.PURE, aliases=uses)
     inner = (effects(each, schemas) for body in binding.bodies for each in body.function.bindings)
-    if op in tables.FUNCTIONALIZED:
+    if op in tables.FUNCTIONALIZED or op == BOUNDARY:
         return Effects(Permit.NONE)
     if op in tables.SEQUENCED:
         return Effects(Permit.NONE, aliases=uses)
@@ -110,6 +110,8 @@ def _declared(binding: Binding, schema: Schema) -> Effects:
 def _permits(schema: Schema, arguments: dict[str, Any]) -> Permit:
     if not schema.has_results or schema.name in tables.UNTAGGED_EFFECTS:
         return Permit.NONE
+    if schema.name in tables.FROM_A_SEED:
+        return Permit.DELETE | Permit.DUPLICATE
     if "nondeterministic_seeded" in schema.tags and not _is_off(arguments):
         return Permit.NONE
     if schema.name in tables.UNINITIALIZED:

@@ -23,10 +23,13 @@ Input = tuple[Atom, Cut | None]
 def windows(region: Region, least_units: int, *, disjoint: bool = False) -> list[Window]:
     """A fixed number of equally long windows, which cover the output at every size.
 
-    The last is moved back to fit. With `disjoint`, which needs a static length and no halo, it is
-    shorter instead.
+    The last is moved back to fit. With `disjoint`, which needs no halo, it takes what is left.
     """
     units = sizes.floordiv(shape_of(region.output)[region.axis] - 2 * region.halo, region.alignment)
+    if not isinstance(units, int) and disjoint:
+        each, last = sizes.floordiv(units, region.trips), region.trips - 1
+        equal = (Window(region, trip * each, units - each) for trip in range(last))
+        return [*equal, Window(region, last * each, last * each)]
     if not isinstance(units, int):
         return _spread(region, sizes.maximum(units, 1))
     step = max(-(-units // region.trips), least_units)
@@ -75,21 +78,22 @@ class Window:
     def members(self, inputs: dict[Input, Var], out: Builder) -> Function:
         """The members on one piece of each input. What they need besides is added to `out`."""
         region, values, bindings = self.region, dict(inputs), []
+        cut: Cut | None
         for member in region.members:
             pairs = zip(member.operands, region.operand_cuts[member], strict=True)
             operands = tuple(atom and values[atom, cut] for atom, cut in pairs)
             results: list[Var | None] = []
             for var in member.defines():
-                cut = region.cuts[var]
-                values[var, cut] = Var(self.piece_type(var, cut), var.name, var.origin)
+                cut = region.cuts.get(var)
+                type = var.type if cut is None else self.piece_type(var, cut)
+                values[var, cut] = Var(type, var.name, var.origin)
                 results.append(values[var, cut])
-            bindings.append(
-                self._resized(replace(member, operands=operands, results=results), cut, out)
-            )
+            piece = replace(member, operands=operands, results=results)
+            bindings.append(piece if cut is None else self._resized(piece, cut, out))
         made = {var for binding in bindings for var in binding.defines()}
         read = (atom for binding in bindings for atom in binding.uses() if atom not in made)
         params = [atom for atom in dict.fromkeys(read) if isinstance(atom, Var)]
-        return Function(params, bindings, [values[region.output, region.cuts[region.output]]])
+        return Function(params, bindings, [values[v, region.cuts.get(v)] for v in region.outputs])
 
     def _resized(self, binding: Binding, cut: Cut, out: Builder) -> Binding:
         name, attrs = calls.operator_name(binding), dict(binding.attrs)
@@ -124,37 +128,52 @@ class Pieces:
             for atom, cut in region.inputs()
         }
         reused = overwritten and (overwritten, region.cuts[region.output])
-        result = sources[reused] if reused else None
-        if result is None and self._exact_sizes:
-            result = self._allocate(region, region.output, 0)
+        totals = {region.output: sources[reused]} if reused else {}
+        for var in () if reused else region.outputs:
+            if var not in region.cuts:
+                totals[var] = self._zeros(var)
+            elif self._exact_sizes:
+                totals[var] = self._allocate(region, var, var, 0)
         for window in windows:
-            if reused and result:
-                sources[reused] = result
+            if reused:
+                sources[reused] = totals[region.output]
             inputs = {
                 (atom, cut): source if cut is None else self._slice(window, source, cut)
                 for (atom, cut), source in sources.items()
             }
-            piece = self.run(window, window.members(inputs, out), result)
-            start = out.number(window.lead * region.alignment)
-            if result is None:
-                result = self._allocate(region, piece, window.trimmed * region.alignment)
-            # The wrong rows at its other end are overwritten by the next piece.
-            if region.halo and window is not windows[0]:
-                piece = out.call(_SLICE, self=piece, dim=region.axis, start=region.halo)
-                start = out.add(start, region.halo)
-            result = self.store(result, piece, region.axis, start)
-        assert result is not None
-        out.call("aten.alias.default", self=result)
-        out.bindings[-1].results = [region.output]
+            pieces = self.run(window, window.members(inputs, out), list(totals.values()))
+            for var, piece in zip(region.outputs, pieces, strict=True):
+                if (cut := region.cuts.get(var)) is None:
+                    totals[var] = self.add(totals[var], piece)
+                    continue
+                start = out.number(window.rows(window.lead, cut))
+                if var not in totals:
+                    totals[var] = self._allocate(
+                        region, var, piece, window.rows(window.trimmed, cut)
+                    )
+                # The wrong rows at its other end are overwritten by the next piece.
+                if region.halo and window is not windows[0]:
+                    piece = out.call(_SLICE, self=piece, dim=cut.axis, start=region.halo)
+                    start = out.add(start, region.halo)
+                totals[var] = self.store(totals[var], piece, cut.axis, start)
+        for var, total in totals.items():
+            if total.type.dtype in (None, var.type.dtype):
+                out.call("aten.alias.default", self=total)
+            else:
+                out.call("prims.convert_element_type.default", a=total, dtype=_dtype(var.type))
+            out.bindings[-1].results = [var]
 
     def source(self, region: Region, atom: Atom, cut: Cut | None) -> Var:
         assert isinstance(atom, Var)
         return atom
 
-    def run(self, window: Window, members: Function, result: Var | None) -> Var:
+    def run(self, window: Window, members: Function, totals: list[Var]) -> list[Var]:
         self.out.bindings += members.bindings
-        assert isinstance(members.results[0], Var)
-        return members.results[0]
+        return [atom for atom in members.results if isinstance(atom, Var)]
+
+    def add(self, total: Var, piece: Var) -> Var:
+        self.out.call("aten.add_.Tensor", self=total, other=piece)
+        return total
 
     def store(self, result: Var, piece: Var, axis: int, start: Number) -> Var:
         end = self.out.add(start, self.out.extent(piece, axis))
@@ -162,8 +181,8 @@ class Pieces:
         self.out.call("aten.copy_.default", self=place, src=piece)
         return result
 
-    def result_order(self, region: Region) -> Sequence[int]:
-        return layouts.memory_order(region.output.type, self.sample.size)
+    def result_order(self, region: Region, result: Var) -> Sequence[int]:
+        return layouts.memory_order(result.type, self.sample.size)
 
     def _extent(self, tensor: Var, axis: int) -> Number:
         if self._exact_sizes:
@@ -180,18 +199,37 @@ class Pieces:
             type = type._replace(layout=layout._replace(offset=offset))
         return out.call(_SLICE, type, self=source, dim=cut.axis, start=start, end=end)
 
-    def _allocate(self, region: Region, like: Var, more_rows: Size) -> Var:
-        out = self.out
+    def _allocate(self, region: Region, result: Var, like: Var, more_rows: Size) -> Var:
+        out, axis = self.out, region.cuts[result].axis
         shape = [self._extent(like, axis) for axis in range(len(shape_of(like)))]
-        shape[region.axis] = out.add(shape[region.axis], out.number(more_rows))
+        shape[axis] = out.add(shape[axis], out.number(more_rows))
         return out.call(
             "aten.empty_strided.default",
-            region.output.type,
+            result.type,
             size=shape,
-            stride=out.dense_strides(shape, self.result_order(region)),
-            dtype=constant(getattr(torch, str(like.type.dtype))),
+            stride=out.dense_strides(shape, self.result_order(region, result)),
+            dtype=_dtype(like.type),
             device=constant(torch.device(layouts.device(like.type))),
         )
+
+    def _zeros(self, result: Var) -> Var:
+        """In the result's layout. Half precision would lose more with each piece."""
+        type = result.type
+        type = type._replace(dtype="float32") if type.dtype in ("float16", "bfloat16") else type
+        order = layouts.memory_order(type, self.sample.size)
+        zeros = self.out.call(
+            "aten.full.default",
+            size=[self.out.number(shape_of(result)[axis]) for axis in order],
+            fill_value=0,
+            dtype=_dtype(type),
+            device=constant(torch.device(layouts.device(type))),
+        )
+        back = [order.index(axis) for axis in range(len(order))]
+        return self.out.call("aten.permute.default", type, self=zeros, dims=back)
+
+
+def _dtype(type: Type) -> Opaque:
+    return constant(getattr(torch, str(type.dtype)))
 
 
 _SLICE = "aten.slice.Tensor"

@@ -42,7 +42,10 @@ UNTAGGED_EFFECTS = names(
     "aten",
     """_functional_assert_async _functional_assert_scalar _functional_sym_constrain_range
     _functional_sym_constrain_range_for_size _make_dep_token""",
-) | names("prims", "_make_token inductor_lookup_seed inductor_randint inductor_random")
+) | names("prims", "_make_token")
+
+FROM_A_SEED = names("prims", "inductor_lookup_seed inductor_randint inductor_random")
+"""Inductor draws seeds once; these give the same numbers whenever they run on the same seed."""
 
 GLOBAL_EFFECTS = names("aten", "_backward")
 
@@ -115,7 +118,9 @@ _UNTAGGED_POINTWISE = names(
     "aten",
     """__and__ __or__ __xor__ _to_copy alias contiguous detach dropout elu floor_divide full_like
     gelu hardsigmoid hardswish hardtanh leaky_relu masked_fill mish ones_like relu6 silu softplus
-    where zeros_like""",
+    where zeros_like elu_backward gelu_backward hardswish_backward hardtanh_backward
+    leaky_relu_backward native_dropout_backward sigmoid_backward silu_backward tanh_backward
+    threshold_backward""",
 ) | names("prims", "convert_element_type fma")
 
 
@@ -150,6 +155,7 @@ ATTENTION = names(
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     scaled_dot_product_attention""",
 )
+ATTENTION_GRADIENTS = frozenset(f"{name}_backward" for name in ATTENTION)
 CONVOLUTIONS = names("aten", "conv1d conv2d conv3d convolution")
 
 POOLS = {

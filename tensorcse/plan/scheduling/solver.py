@@ -13,6 +13,7 @@ QUICK_EFFORT = 0.005
 
 # Work is counted in the timeline's steps, of which a core does about two million a second.
 _GREEDY_WORK_PER_NODE = 150
+_DESCENT_WORK_PER_NODE = 2_000
 _ANNEALING_WORK_PER_NODE = 40_000
 _MOST_ANNEALING_WORK = 10_000_000
 _SEED = 0
@@ -86,6 +87,16 @@ class _Search:
 
     def _is_optimal(self) -> bool:
         return self.limit == self.goal and self.cost <= self.least_cost * (1 + 1e-12)
+
+
+def relieve(dag: Dag, budget: int) -> list[int]:
+    """By descent alone, which keeps most of the order that a compiler fuses and regions need."""
+    baseline = list(range(len(dag.size)))
+    goal, work = max(budget, _least_peak(dag)), _DESCENT_WORK_PER_NODE * len(baseline)
+    if (baseline_peak := peak(dag, baseline)) <= goal:
+        return baseline
+    (best := _Search(dag, goal, baseline_peak)).descend(baseline, work)
+    return best.schedule
 
 
 def _least_peak(dag: Dag) -> int:

@@ -1,0 +1,35 @@
+"""The axes that an operator sums over, so that it can run on pieces whose results are added."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorcse.dialects.aten.axes import Call
+from tensorcse.ir.axes import Follow, Sum
+from tensorcse.ir.program import Binding
+from tensorcse.runtimes.operators import Schema
+
+
+def sums(binding: Binding, schema: Schema) -> Iterator[Sum]:
+    if not binding.defines() or any(atom.type.shape is None for atom in binding.uses()):
+        return
+    call = Call(binding, schema)
+
+    def along(axes: dict[str, int], *summed: int, axis: int = 0) -> Sum:
+        found = {slot: Follow(own) for name, own in axes.items() for slot in call.slots(name)}
+        return Sum([found.get(i) for i in range(len(binding.operands))], summed, axis)
+
+    rank = len(call.source)
+    match schema.name:
+        case "aten.mm" | "aten.bmm":
+            yield along({"self": rank - 1, "mat2": rank - 2}, 0)
+        case "aten.sum" if (
+            call.numbers("dim") is not None and binding.defines()[0].type.dtype != "bool"
+        ):
+            yield from (along({"self": axis}, 0) for axis in call.axes(rank) or range(rank))
+        case "aten.convolution_backward":
+            yield along({"grad_output": 0, "input": 0}, 1, 2)
+        case "aten.native_layer_norm_backward":
+            for axis in range(rank - len(call.arguments["normalized_shape"])):
+                rows = dict.fromkeys(("grad_out", "input", "mean", "rstd"), axis)
+                yield along(rows, 1, 2, axis=axis)
