@@ -69,6 +69,9 @@ class Planner:
     since a budget may take several attempts.
     """
 
+    spare_rungs = 1
+    """How many more are tried after one that fits, for a cheaper way down."""
+
     def __init__(self, problem: Problem, policy: Policy) -> None:
         self._problem, self._policy = problem, policy
         self._initial = State.initial(problem)
@@ -87,15 +90,16 @@ class Planner:
             return self.unplanned
         if exact and len(self._rungs) == 1 and 1 <= budget < self._top:
             self._top = 0.999 * budget / _RUNG ** math.ceil(math.log(budget / self._top, _RUNG))
-        best = None
+        best, spare = None, self.spare_rungs
         for states in self._ladder(budget):
             seconds = math.inf if best is None else best.state.extra_seconds
             hopeful = (s for s in states if s.peak <= budget and s.extra_seconds < seconds)
             outcomes = (outcome for state in hopeful for outcome in self._variants(state))
             found = next((outcome for outcome in outcomes if outcome.predicted <= budget), None)
-            if best is not None:  # one more rung was tried, for a cheaper way down
-                return found or best
-            best = found
+            spare -= best is not None
+            best = found or best
+            if not spare:
+                break
         return best or self.least()
 
     def least(self) -> Outcome:

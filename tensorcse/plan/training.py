@@ -15,6 +15,8 @@ _PATIENCE = 3  # rungs
 
 
 class TrainingPlanner(Planner):
+    spare_rungs = 2
+
     def openings(self, target: float) -> Iterator[State]:
         """A wide value is made again in the backward pass, so that regions can take both copies.
 
