@@ -100,6 +100,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
+    # Some layers set a context variable, which Dynamo refuses within a checkpoint.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     rows = []
     for name in args.workloads:
         torch.compiler.reset()

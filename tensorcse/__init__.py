@@ -12,11 +12,12 @@ __all__ = [
     "TensorcseError",
     "__version__",
     "optimize",
+    "tune",
 ]
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tensorcse.api import optimize
+    from tensorcse.api import optimize, tune
     from tensorcse.report import Report
 else:
 
@@ -24,7 +25,7 @@ else:
         """Import on first use, so that `tensorcse --help` answers at once."""
         from importlib import import_module
 
-        homes = {"optimize": "tensorcse.api", "Report": "tensorcse.report"}
+        homes = {"optimize": "tensorcse.api", "tune": "tensorcse.api", "Report": "tensorcse.report"}
         if name not in homes:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(homes[name]), name)

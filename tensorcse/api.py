@@ -1,10 +1,10 @@
-"""`tensorcse.optimize`: one entry for every kind of model."""
+"""`tensorcse.optimize`, one entry for every kind of model, and `tensorcse.tune`."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
@@ -14,8 +14,12 @@ from tensorcse.report import Report
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch import Tensor
     from torch.export import ExportedProgram
     from torch.fx import GraphModule
+    from torch.nn import Module
+
+    from tensorcse.report.tuning import Tuning
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Inputs: TypeAlias = PathLike | Mapping[str, Any]
@@ -127,6 +131,53 @@ def optimize(
     if example_inputs is None:
         raise InputError("a GraphModule needs example inputs: optimize(module, (x, y))")
     return torch_api.optimize_graph_module(model, example_inputs, memory_budget, policy)
+
+
+def tune(
+    module: Module,
+    example_inputs: Sequence[Any] | Mapping[str, Any],
+    *,
+    memory_budget: str | int | None = None,
+    loss: Callable[[Any], Tensor] | None = None,
+    backend: str = "tensorcse",
+    options: Mapping[str, Any] | None = None,
+    time_limit: float = 600,
+    report: PathLike | None = None,
+) -> Tuning:
+    """Measure `module` under several budgets. Pass the result's `options` to `torch.compile`.
+
+    The module's buffers and gradients, and the random state, are left as they were.
+
+    Args:
+        example_inputs: The arguments of one call, by position or by name.
+        memory_budget: Choose the fastest plan that is measured to stay within it.
+        loss: Makes a scalar of the module's output; a step is then a forward and a backward pass.
+        backend: "tensorcse" or "tensorcse_eager".
+        options: Further options of the backend, which every plan gets.
+        time_limit: The seconds after which no optional plan is compiled.
+        report: Write an HTML report here.
+
+    Raises:
+        BudgetError: No plan meets the budget.
+    """
+    budget = None if memory_budget is None else Budget.parse(memory_budget)
+    if not _is_instance(module, "torch.nn", "Module"):
+        raise InputError(
+            f"tune takes a torch.nn.Module, not a {type(module).__name__}; "
+            "for ONNX, run `tensorcse tune`"
+        )
+    if report is not None:
+        from tensorcse.report import page
+
+        page.require(Path(report))
+    from tensorcse.tuning.torch import TorchTuner
+
+    tuning = TorchTuner(module, example_inputs, loss, backend, options or {}).tune(
+        budget, time_limit
+    )
+    if report is not None:
+        page.save(Path(report), type(module).__name__, [tuning])
+    return tuning
 
 
 def _path(path: PathLike | None) -> Path | None:

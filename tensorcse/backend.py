@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import fx
@@ -31,7 +34,7 @@ def inductor_backend(
     """Remove repeated work, then compile with Inductor.
 
     `options` are Inductor's own, "mode", "memory_budget", "policy", "capture", and "report", a
-    function that gets each graph's Report.
+    function that gets each graph's Report or the path of an HTML page.
     """
     rest = dict(options or {})
     optimizer = _Optimizer("inductor", rest, module)
@@ -76,6 +79,21 @@ def eager_backend(
     return compiled
 
 
+@functools.cache
+def _page_writer(path: Path) -> Callable[[Report], None]:
+    """A page shows every graph that this process has compiled for it."""
+    from tensorcse.report import page
+
+    page.require(path)
+    reports: list[Report] = []
+
+    def add(report: Report) -> None:
+        reports.append(report)
+        page.save(path, "torch.compile", reports)
+
+    return add
+
+
 class _Optimizer:
     """Holds back what it has to say until compiling has succeeded: Dynamo may abandon an attempt.
 
@@ -83,12 +101,18 @@ class _Optimizer:
     """
 
     def __init__(self, runtime: Runtime, options: dict[str, Any], graph: fx.GraphModule) -> None:
-        self._on_report: Callable[[Report], object] | None = options.pop("report", None)
-        if self._on_report is not None and not callable(self._on_report):
-            raise InputError(f"the option 'report' must be a function, not {self._on_report!r}")
+        report = options.pop("report", None)
+        if not (report is None or callable(report) or isinstance(report, str | os.PathLike)):
+            raise InputError(f"the option 'report' must be a function or a file, not {report!r}")
+        self._on_report = (
+            _page_writer(Path(report).absolute())
+            if isinstance(report, str | os.PathLike)
+            else report
+        )
         self._runtime: Runtime = runtime
         model = InductorRuntime if runtime == "inductor" else EagerRuntime
         self.planning = TorchPlanning(model, *(options.pop(name, None) for name in _PLANNING))
+        self.planning.detailed = report is not None
         self._reports: list[Report] = []
         self.partition = None if self.planning.budget is None else self._partition
         self._is_part = getattr(

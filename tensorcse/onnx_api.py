@@ -44,6 +44,8 @@ class Options:
     save_plan: Path | None = None
     policy: str | PathLike[str] | None = None
     predict_only: bool = False
+    details: bool = False
+    original_fits: bool = True
 
 
 def optimize_onnx(
@@ -68,7 +70,8 @@ def optimize_onnx(
         counts = count_operators(module)
         report, result = Report(counts, counts), original
     else:
-        report = optimize_module(module, memory.plan, memory.merging())
+        details = memory.details if options.details else None
+        report = optimize_module(module, memory.plan, memory.merging(), details)
         with _naming(path):
             result = export_onnx(module, as_run_order=memory.sets_order)
     report.notes += memory.notes
@@ -96,7 +99,7 @@ def explain_onnx(path: Path, options: Options, on_step: OnStep = lambda _: None)
     if memory.keeps_existing_plan():
         raise InputError(f"{path}: carries a memory plan; explain its original, with --plan")
     on_step("optimizing")
-    report = optimize_module(module, memory.plan, memory.merging())
+    report = optimize_module(module, memory.plan, memory.merging(), memory.details)
     report.notes += memory.notes
     return memory.explanation(report)
 

@@ -24,7 +24,7 @@ from tensorcse.runtimes import measuring
 
 _MAX_ATTEMPTS, _LEANEST_MEASURED = 6, 10
 _WORTH_MEASURING = 0.9  # of the least need so far
-_NOISE_SHARE = 0.015  # so that measuring again still finds it within
+NOISE_SHARE = 0.015  # so that measuring again still finds it within
 
 
 def machine_bytes() -> int:
@@ -44,7 +44,7 @@ class Scale:
         with runnable(model, path) as file:
             try:
                 if predicted < 0.8 * machine_bytes():
-                    self._loaded, working = measuring.working_memory(file, self._feeds)
+                    self._loaded, working, _, _ = measuring.working_memory(file, self._feeds)
                     return working
             except measuring.OutOfMemoryError:
                 pass
@@ -63,13 +63,13 @@ class Scale:
 
 
 class BudgetSearch:
-    """Without a `scale`, the prediction has to do."""
+    """`scale` measures a plan, or gives None if memory runs out. Without one, it is predicted."""
 
     def __init__(
         self,
         problem: OnnxProblem,
         policy: Policy,
-        scale: Scale | None,
+        scale: Callable[[Outcome], int | None] | None,
         on_step: Callable[[str], object],
     ) -> None:
         on_step("planning")
@@ -81,7 +81,7 @@ class BudgetSearch:
 
     def meet(self, budget: Budget, original: int) -> tuple[Outcome, MemoryReport]:
         limit = budget.in_bytes(original)
-        safe = limit / (1 + _NOISE_SHARE)
+        safe = limit / (1 + NOISE_SHARE)
         for policy in self._policies:  # measurements steer each down its own path
             if policy not in self._planners:
                 self._planners[policy] = Planner(self._problem, policy)
@@ -91,8 +91,8 @@ class BudgetSearch:
         need, advice = self._need(best), obstacle(self._problem.runtime.module)
         if need == math.inf:
             raise BudgetError(best.shortfall(limit, "more than this machine has") + advice)
-        if need * (1 + _NOISE_SHARE) > limit and not budget.is_least:
-            least = show_bytes(int(need * (1 + _NOISE_SHARE)))
+        if need * (1 + NOISE_SHARE) > limit and not budget.is_least:
+            least = show_bytes(int(need * (1 + NOISE_SHARE)))
             how = "measured, with room for noise" if self._scale else "predicted"
             raise BudgetError(best.shortfall(limit, f"{least} ({how})") + advice)
         report = best.report(None if budget.is_least else limit, original, policy.name)
@@ -125,6 +125,6 @@ class BudgetSearch:
             return outcome.predicted
         if (moves := outcome.state.moves) not in self._weighed:
             self._on_step(f"measuring plan {len(self._weighed) + 1}")
-            weighed = self._scale.candidate(self._problem.export(outcome.state))
+            weighed = self._scale(outcome)
             self._weighed[moves] = math.inf if weighed is None else weighed
         return self._needs.setdefault(outcome, self._weighed[moves])

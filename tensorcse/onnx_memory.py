@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ from tensorcse.onnx_planning import (
     unknown_sizes,
 )
 from tensorcse.passes.sweep import MayMerge
+from tensorcse.pipeline import Merges
 from tensorcse.plan import no_harm, stored
 from tensorcse.plan.planner import Outcome, Planner
 from tensorcse.plan.policies import NAMES, find_policy
@@ -39,6 +41,7 @@ from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 
 if TYPE_CHECKING:
     from tensorcse.onnx_api import OnStep, Options
+    from tensorcse.report.details import Details
     from tensorcse.report.explanation import Explanation
 
 _MAX_FAILED_CHECKS = 8
@@ -60,7 +63,7 @@ class MemoryJob:
         self._module, self._model, self._path = module, model, path
         self._options, self._on_step = options, on_step
         self._scratch = None if output is None else output.parent
-        self._original_fits, self.sets_order = True, False
+        self._original_fits, self.sets_order = options.original_fits, False
         self._checked: list[CheckedRun] = []
         self._state: State | None = None
         self.notes: list[str] = []
@@ -89,6 +92,7 @@ class MemoryJob:
         if self._policy.may_merge is not None:
             self.chosen = replace(self.chosen, merging=self._policy.name)
         self._feeds = self._sample_feeds()
+        self._skip_check_at_fixed_sizes()
         if self._replayed and self._replayed.for_budget and self._feeds is None:
             raise InputError(f"{plan}: the plan does not fit this model's inputs")
 
@@ -103,7 +107,7 @@ class MemoryJob:
         shapes = self._asked if self._replayed is None else self._replayed.input_shapes
         if self._given is not None and not shapes:
             return self._given
-        if not shapes and not self._needs_sample and self._replayed is None:
+        if not (shapes or self._needs_sample or self._replayed or self._options.details):
             return None
         from tensorcse.check.samples import sample_feeds
 
@@ -127,7 +131,7 @@ class MemoryJob:
 
     def keeps_existing_plan(self) -> bool:
         """Simplifying would undo fences, and loops hide the sizes that a new plan would need."""
-        marks = {node.doc_string for node in self._model.proto.graph.node} & {FENCE_MARK, LOOP_MARK}
+        marks = plan_marks(self._model)
         budget = self._options.budget
         if not marks or (LOOP_MARK not in marks and (budget is not None or self._replayed)):
             self.notes += ["The model's earlier memory plan was replaced."] * bool(marks)
@@ -153,6 +157,7 @@ class MemoryJob:
 
     def plan(self, original: Function) -> MemoryReport | None:
         module, shapes = self._module, self._shapes()
+        self._simplified = module.main
         runtime, sample = (
             OnnxRuntime(module),
             None if self._feeds is None else sample_of(module, shapes),
@@ -216,10 +221,12 @@ class MemoryJob:
                 "The original does not fit in this machine, so its need is predicted, "
                 "and a percentage refers to that."
             )
-            if not input_sizes(self._module):
-                self.notes.append("Its sizes are fixed, so outputs could not be compared.")
-                self._checks = False
-        search = BudgetSearch(problem, self._policy, scale, self._on_step)
+            self._skip_check_at_fixed_sizes()
+
+        def weigh(outcome: Outcome) -> int | None:
+            return scale.candidate(problem.export(outcome.state)) if scale else None
+
+        search = BudgetSearch(problem, self._policy, weigh if scale else None, self._on_step)
         failures: list[CheckError] = []
         while len(failures) < _MAX_FAILED_CHECKS:
             try:
@@ -237,15 +244,25 @@ class MemoryJob:
                 return outcome.state, report
         raise failures[0]
 
+    @cached_property
+    def _before_and_after(self) -> tuple[State, State]:
+        """After `plan`, with a sample."""
+        runtime, sample = OnnxRuntime(self._module), sample_of(self._module, self._shapes())
+        after = self._state or State.initial(Problem(self._simplified, runtime, sample))
+        return State.initial(Problem(self._original, runtime, after.problem.sample)), after
+
+    def details(self, merges: Merges) -> Details:
+        from tensorcse.plan.details import details
+
+        states = (None, self._state) if self._feeds is None else self._before_and_after
+        return details(self._module.dialect, self._simplified, merges, *states)
+
     def explanation(self, report: Report) -> Explanation:
-        """After `plan`."""
         from tensorcse.report.explanation import Explanation, Prediction
 
-        module, shapes = self._module, self._shapes()
-        runtime, sample = OnnxRuntime(module), sample_of(module, shapes)
-        after = Outcome.of(self._state or State.initial(Problem(module.main, runtime, sample)))
-        problem = after.state.problem
-        before = Problem(self._original, runtime, problem.sample).timing.unplanned
+        start, end = self._before_and_after
+        before, after = start.problem.timing.unplanned, Outcome.of(end)
+        problem, shapes = end.problem, self._shapes()
         if unknown := unknown_sizes(problem):
             report.notes.append(
                 f"The sizes of {unknown} values depend on data or on unknown operators, and count "
@@ -259,6 +276,11 @@ class MemoryJob:
             report,
         )
 
+    def _skip_check_at_fixed_sizes(self) -> None:
+        if not self._original_fits and not input_sizes(self._module):
+            self.notes.append("The original's sizes are fixed, so outputs could not be compared.")
+            self._checks = False
+
     def check(self, result: OnnxModel, staged: Path | None) -> list[CheckedRun]:
         """A plan for a budget has been checked already, when it was chosen."""
         if self._checks and not self._checked:
@@ -269,6 +291,10 @@ class MemoryJob:
             checker = Checker(self._model, self._path, inputs, shapes, self._on_step, large=fits)
             self._checked = checker.run(result, staged)
         return self._checked
+
+
+def plan_marks(model: OnnxModel) -> set[str]:
+    return {node.doc_string for node in model.proto.graph.node} & {FENCE_MARK, LOOP_MARK}
 
 
 def _policy_and_plan(options: Options) -> tuple[Policy, Path | None]:
@@ -283,7 +309,7 @@ def _policy_and_plan(options: Options) -> tuple[Policy, Path | None]:
     if choice and isinstance(choice, str | os.PathLike) and choice not in NAMES:
         with suppress(InputError):  # as a policy, it gets its own message
             if stored.FORMAT.describes(stored.FORMAT.read(Path(choice))):
-                choice, plan = None, Path(choice)
+                plan, choice = Path(choice), None
     return find_policy(choice), plan
 
 

@@ -52,7 +52,9 @@ def nominal_shapes(module: Module) -> dict[str, tuple[int, ...]]:
 
 def unknown_sizes(problem: Problem) -> int:
     """How many tensors have a size that the sample does not settle."""
-    types = (var.type for binding in problem.function.bindings for var in binding.defines())
+    types = (
+        var.type for binding in problem.function.bindings for var in binding.defines() if var.name
+    )
     return sum(
         shape is None
         or not all(isinstance(sizes.substitute(n, problem.sample.values), int) for n in shape)

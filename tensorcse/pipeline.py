@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from tensorcse.ir.program import CALLEE, Function, Module
+from tensorcse.ir.program import CALLEE, Binding, Function, Module
 from tensorcse.passes.lifting import lift, snapshot
 from tensorcse.passes.simplify import simplify
 from tensorcse.passes.sweep import MayMerge
 from tensorcse.report import MemoryReport, Report
 
+if TYPE_CHECKING:
+    from tensorcse.report.details import Details
+
+Merges = Sequence[tuple[Binding, Binding]]
+"""Each repeat, with the binding that took its place."""
 Planning = Callable[[Function], MemoryReport | None]
 """Gets the original's main function, with types, and may replace that of the module."""
 
 
 def optimize_module(
-    module: Module, planning: Planning = lambda _: None, may_merge: MayMerge | None = None
+    module: Module,
+    planning: Planning = lambda _: None,
+    may_merge: MayMerge | None = None,
+    details: Callable[[Merges], Details] | None = None,
 ) -> Report:
     """Rewrite `module` in place."""
     before = count_operators(module)
@@ -31,6 +40,7 @@ def optimize_module(
         dict(changes.simplified),
         dict(changes.hoisted),
         memory=memory,
+        details=details(changes.merges) if details else None,
     )
 
 

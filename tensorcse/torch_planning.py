@@ -19,9 +19,10 @@ from tensorcse.ir.axes import CHUNKED
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.passes.lifting import rewire, snapshot
-from tensorcse.pipeline import optimize_module
+from tensorcse.pipeline import Merges, optimize_module
 from tensorcse.plan import graphs
 from tensorcse.plan.budget import Budget
+from tensorcse.plan.details import details
 from tensorcse.plan.no_harm import keep_apart
 from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies import find_policy
@@ -30,6 +31,7 @@ from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.plan.training import TrainingPlanner
 from tensorcse.report import MemoryReport, Report
+from tensorcse.report.details import Details
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_memory import InductorRuntime
@@ -53,6 +55,9 @@ class TorchPlanning:
         self.capture = None if capture is None else Path(capture).expanduser()
         self.budget = None if budget is None else Budget.parse(budget)
         self.warnings: list[str] = []
+        self.detailed = False
+        self._state: State | None = None
+        self._merges: Merges = ()
 
     def identity(self) -> object:
         """All that a result depends on besides the graph and this package, for caches."""
@@ -62,9 +67,21 @@ class TorchPlanning:
 
     def optimize(self, module: Module, *, training: bool) -> Report:
         merging = self.policy.may_merge and self.policy.merging(Sample(traced_sizes(module.main)))
-        if not training:
-            return optimize_module(module, lambda original: self._plan(module, original), merging)
-        return optimize_module(module, may_merge=merging)
+        functions: list[Function] = []
+
+        def plan(original: Function) -> MemoryReport | None:
+            functions[:], self._state = (original, module.main), None
+            return None if training else self._plan(module, original)
+
+        def detail(merges: Merges) -> Details:
+            self._merges = merges
+            if training:  # its memory is known only once it is split
+                return details(module.dialect, functions[1], merges, None, None)
+            runtime = self._runtime(module, sample := Sample(traced_sizes(functions[0])))
+            before, after = (State.initial(Problem(each, runtime, sample)) for each in functions)
+            return details(module.dialect, functions[1], merges, before, self._state or after)
+
+        return optimize_module(module, plan, merging, detail if self.detailed else None)
 
     def _plan(self, module: Module, original: Function) -> MemoryReport | None:
         sample = Sample(traced_sizes(original))
@@ -74,7 +91,8 @@ class TorchPlanning:
         if self.budget is None:
             if self.policy.may_merge is not None:
                 return None
-            if (state := keep_apart(original, runtime, sample, search=True)) is not None:
+            self._state = state = keep_apart(original, runtime, sample, search=True)
+            if state is not None:
                 module.main = runtime.realize(state.planned())
             return None
         need = runtime.unplanned_memory(original, sample)
@@ -98,6 +116,10 @@ class TorchPlanning:
         regions = [b.origin for b in state.slots if b is not None and b.op == CHUNKED]
         if sums := sum(var not in region.cuts for region in regions for var in region.outputs):
             report.notes.append(f"{sums} sums are added up piece by piece, and round differently.")
+        if self.detailed:
+            report.details = details(
+                module.dialect, module.main, self._merges, State.initial(problem), state
+            )
         return runtime.realize(state.planned())
 
     def _meet(self, planner: Planner, need: int, margin: float) -> tuple[State, MemoryReport]:
@@ -107,6 +129,7 @@ class TorchPlanning:
         if limit is not None and outcome.predicted > limit:
             least = f"{show_bytes(outcome.predicted)} (predicted), which is used"
             self.warnings.append(outcome.shortfall(limit, least))
+        self._state = outcome.state
         return outcome.state, outcome.report(limit, need, self.policy.name)
 
     def warn(self) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import click
 
 from tensorcse import __version__
-from tensorcse.cli import learning, options
+from tensorcse.cli import learning, options, tuning
 from tensorcse.cli.options import FILE
+from tensorcse.cli.output import print_result, require_page, save_page
 from tensorcse.report.text import printable
 
 
@@ -29,8 +29,9 @@ def tensorcse() -> None:
 @options.input_shape
 @options.budget
 @options.policy
-@click.option("--save-plan", metavar="FILE.json", type=FILE, help="Store the memory plan.")
+@options.save_plan
 @options.plan
+@options.report
 @options.as_json
 def optimize(
     source: Path,
@@ -42,6 +43,7 @@ def optimize(
     policy: str | None,
     save_plan: Path | None,
     plan: Path | None,
+    page: Path | None,
     as_json: bool,
 ) -> None:
     """Optimize the model IN and write it to OUT.
@@ -54,10 +56,12 @@ def optimize(
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
-    asked = Options(check, inputs, shapes, limit, plan, save_plan, policy)
+    require_page(page, source, output, inputs, plan, save_plan)
+    asked = Options(check, inputs, shapes, limit, plan, save_plan, policy, details=bool(page))
     with progress() as on_step:
         _, report = optimize_onnx(source, output, asked, on_step)
-    _print(report, as_json)
+    print_result(report, as_json)
+    save_page(page, source, report)
 
 
 @tensorcse.command()
@@ -67,6 +71,7 @@ def optimize(
 @options.budget
 @options.policy
 @options.plan
+@options.report
 @options.as_json
 def explain(
     model: Path,
@@ -75,24 +80,21 @@ def explain(
     budget: str | None,
     policy: str | None,
     plan: Path | None,
+    page: Path | None,
     as_json: bool,
 ) -> None:
-    """Predict MODEL's latency and working memory, before and after. Nothing is run."""
+    """Predict MODEL's latency and working memory, and say where it goes. Nothing is run."""
     from tensorcse.cli.progress import progress
     from tensorcse.onnx_api import Options, explain_onnx
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
+    require_page(page, model, inputs, plan)
     asked = Options(False, inputs, shapes, limit, plan, None, policy, predict_only=True)
     with progress() as on_step:
         explanation = explain_onnx(model, asked, on_step)
-    _print(explanation, as_json)
-
-
-def _print(report: Any, as_json: bool) -> None:
-    import json
-
-    click.echo(json.dumps(report.to_dict(), indent=2) if as_json else str(report))
+    print_result(explanation, as_json)
+    save_page(page, model, explanation.report, explanation.remarks())
 
 
 @tensorcse.command()
@@ -107,5 +109,6 @@ def show(model: Path) -> None:
     click.echo("\n".join(map(printable, text.rstrip("\n").split("\n"))))
 
 
+tensorcse.add_command(tuning.tune)
 tensorcse.add_command(learning.calibrate)
 tensorcse.add_command(learning.train)

@@ -50,6 +50,12 @@ policy = click.option(
     help=f"What chooses the plan: {', '.join(NAMES)}, or a trained policy. Default: {DEFAULT}.",
 )
 plan = click.option("--plan", metavar="FILE.json", type=FILE, help="Replay a stored plan.")
+save_plan = click.option(
+    "--save-plan", metavar="FILE.json", type=FILE, help="Store the memory plan."
+)
+report = click.option(
+    "--report", "page", metavar="FILE.html", type=FILE, help="Write a report with plots."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 device = click.option(
     "--device", type=click.Choice(["cpu", "cuda"], case_sensitive=False), default="cpu"

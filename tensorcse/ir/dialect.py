@@ -81,6 +81,13 @@ class Dialect:
     def permits(self, binding: Binding) -> Permit:
         return Permit.NONE
 
+    def label(self, binding: Binding) -> str:
+        """What the model's author calls it."""
+        return next((var.name for var in binding.defines() if var.name), binding.op)
+
+    def why_unmergeable(self, binding: Binding) -> str:
+        return "it may draw random numbers, keep state or have an effect"
+
     def cannot_fail(self, binding: Binding) -> bool:
         """Whether it succeeds on all operands of its types."""
         return False

@@ -36,4 +36,4 @@ def simplify(
             if not removed:
                 break
             changes.simplified.update(removed)
-    return Changes(+changes.merged, +changes.simplified, +changes.hoisted)
+    return Changes(+changes.merged, +changes.simplified, +changes.hoisted, changes.merges)

@@ -36,6 +36,7 @@ class Changes:
     merged: Counter[str] = field(default_factory=Counter)
     simplified: Counter[str] = field(default_factory=Counter)
     hoisted: Counter[str] = field(default_factory=Counter)
+    merges: list[tuple[Binding, Binding]] = field(default_factory=list)
 
     def total(self) -> int:
         return self.merged.total() + self.simplified.total() + self.hoisted.total()
@@ -213,6 +214,8 @@ class _Sweep:
             padded[index] = result
             self._producers[result] = earlier
             earlier.results = padded
+        if not self._rewriting:  # what a rule builds was never in the model
+            self._changes.merges.append((binding, earlier))
         return True
 
     def _replace(self, pairs: Sequence[tuple[Var, Atom]]) -> bool:

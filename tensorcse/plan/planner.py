@@ -102,6 +102,14 @@ class Planner:
                 break
         return best or self.least()
 
+    def promising(self, budget: float, count: int) -> list[Outcome]:
+        """The fastest plans that are predicted to fit, with each state at most once."""
+        found = [best := self.within(budget)]
+        for states in islice(self._ladder(budget), _MAX_RUNGS // 2) if best.state.moves else ():
+            variants = ((o for o in self._variants(s) if o.predicted <= budget) for s in states)
+            found += filter(None, (next(fitting, None) for fitting in variants))
+        return sorted(dict.fromkeys(found), key=lambda outcome: outcome.seconds)[:count]
+
     def least(self) -> Outcome:
         return self.leanest()[0]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -85,6 +86,13 @@ class Problem:
     @cached_property
     def timing(self) -> Timing:
         return Timing(self)
+
+    def priced_by(self, cost: CostModel) -> Problem:
+        """The same bindings, so that its plans can be exported as this one's are."""
+        twin = copy.copy(self)
+        twin.cost, twin._inner = cost, {}
+        twin.timing = Timing(twin)
+        return twin
 
     def is_heavy(self, binding: Binding) -> bool:
         """Whether it is a product or a convolution."""

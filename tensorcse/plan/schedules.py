@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -106,7 +107,8 @@ def made_again(state: State, wide: float) -> State:
     }
     order: list[int] = []
     for slot in kernels:
-        chain, pending = [], [slot] * (slot > boundary)
+        chain: list[int] = []
+        pending = [slot] * (slot > boundary)
         while pending:
             found = missing.intersection(sources[pending.pop()])
             missing -= found
@@ -137,6 +139,14 @@ def search(state: State, target: float, *, wide: float = math.inf) -> Option:
     )
 
 
+class _Node(NamedTuple):
+    slot: int | None
+    size: int
+    cost: float
+    inputs: list[int]
+    workspace: int
+
+
 def _dag(
     state: State, kernels: list[int], sources: dict[int, list[int]], wide: float
 ) -> tuple[scheduling.Dag, list[int | None]]:
@@ -148,19 +158,8 @@ def _dag(
     barriers = any(state.problem.dialect.is_barrier(state.binding(slot)) for slot in kernels)
     returned = set(sources[end])
     number: dict[int, int] = {}
-    slots: list[int | None] = []
-    size, cost, inputs, workspace = list[int](), list[float](), list[list[int]](), list[int]()
+    nodes: list[_Node] = []
     kept, once, fixed = set[int](), set[int](), set[int]()
-
-    def add(slot: int | None, nbytes: float, seconds: float, read: list[int], scratch: int) -> int:
-        for column, value in zip(
-            (slots, size, cost, inputs, workspace),
-            (slot, int(nbytes), seconds, read, scratch),
-            strict=True,
-        ):
-            column.append(value)  # type: ignore[attr-defined]
-        return len(slots) - 1
-
     for slot in kernels:
         step, nbytes = state.steps[state.binding(slot)], _size(state, slot)
         read = [number[source] for source in sources[slot]]
@@ -168,16 +167,19 @@ def _dag(
         lasting = sum(buffer.nbytes for buffer in own if state.ends[buffer] == end)
         in_part = 0 < lasting < nbytes
         if in_part:
-            kept.add(share := add(None, lasting, 0.0, [], 0))
+            kept.add(share := len(nodes))
+            nodes.append(_Node(None, lasting, 0.0, [], 0))
             read, nbytes = [*read, share], nbytes - lasting
         stays = slot in returned and not in_part
-        nbytes = min(nbytes, wide if step.repeatable and not stays else math.inf)
-        node = number[slot] = add(slot, nbytes, timing.seconds(step), read, step.usage.workspace)
+        nbytes = int(min(nbytes, wide)) if step.repeatable and not stays else nbytes
+        node = number[slot] = len(nodes)
+        nodes.append(_Node(slot, nbytes, timing.seconds(step), read, step.usage.workspace))
         kept.update([node] * stays)
         once.update([node] * (in_part or not step.repeatable))
         fixed.update([node] * (step.pinned or barriers))
+    slots, size, cost, inputs, workspace = zip(*nodes, strict=True) if nodes else [()] * 5
     sets = map(frozenset, (kept, once, fixed))
-    return scheduling.Dag(size, cost, inputs, workspace, *sets), slots
+    return scheduling.Dag(size, cost, inputs, workspace, *sets), list(slots)
 
 
 def _rescheduled(state: State, order: list[int], target: float) -> Option:

@@ -65,6 +65,12 @@ class Timing:
         pieces = self._price(each, _mean_share(region), region.trips)
         return self._price(once) + region.trips * pieces - whole
 
+    def in_place(self, state: State, binding: Binding) -> float:
+        """Of a binding in that state, which may be a region."""
+        members = binding.origin.members if binding.op == CHUNKED else [binding]
+        whole = sum(self.seconds(state.steps[member]) for member in members)
+        return whole + (self.chunking(state, binding.origin) if binding.op == CHUNKED else 0)
+
     def reserving(self, nbytes: int) -> float:
         return self._price([self._number(_reservation(nbytes))])
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorcse.report.details import Details
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Report:
         checked: The runs of the check; empty if none was asked for.
         memory: What was planned, if anything was.
         notes: What else the user should know, a sentence each.
+        details: What is alive at the peak and what was decided, where a page or backend asks.
     """
 
     before: dict[str, int] = field(default_factory=dict)
@@ -69,6 +73,7 @@ class Report:
     checked: list[CheckedRun] = field(default_factory=list)
     memory: MemoryReport | None = None
     notes: list[str] = field(default_factory=list)
+    details: Details | None = field(default=None, repr=False)
 
     @property
     def nodes_before(self) -> int:

@@ -35,7 +35,14 @@ class Explanation:
             "cost_model": self.cost_model,
             "memory": memory and asdict(memory),
             "notes": report.notes,
+            "details": report.details and asdict(report.details),
         }
+
+    def remarks(self) -> list[str]:
+        return [
+            f"At {show_shapes(self.input_shapes)}. Nothing was run.",
+            f"Latency is {prediction_source(self.cost_model)}.",
+        ]
 
     def __str__(self) -> str:
         both, report = (self.original, self.optimized), self.report
@@ -48,8 +55,8 @@ class Explanation:
         lines = [
             tabulate(rows, headers, colalign=align, disable_numparse=True),
             "",
-            f"At {printable(show_shapes(self.input_shapes))}. Nothing was run.",
-            f"Latency is {prediction_source(self.cost_model)}.",
-            *map(printable, report.notes),
+            *map(printable, [*self.remarks(), *report.notes]),
+            "",
+            str(report.details),
         ]
-        return "\n".join(lines)
+        return "\n".join(lines).rstrip()

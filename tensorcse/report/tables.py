@@ -11,11 +11,11 @@ from tensorcse.report.text import printable, show_bytes, show_shapes
 
 
 def render(report: Report) -> str:
-    lines = [_table(report)]
+    lines = [operators(report)]
     if report.data_file is not None:
         lines += ["", f"External data: {printable(report.data_file)}"]
     if report.memory is not None:
-        lines += ["", *_memory(report.memory)]
+        lines += ["", *memory_lines(report.memory)]
     if report.notes:
         lines += ["", *map(printable, report.notes)]
     if report.checked:
@@ -26,7 +26,7 @@ def render(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _memory(memory: MemoryReport) -> list[str]:
+def memory_lines(memory: MemoryReport) -> list[str]:
     def figure(nbytes: int, measured: bool) -> str:
         return f"{show_bytes(nbytes)} ({'measured' if measured else 'predicted'})"
 
@@ -49,7 +49,7 @@ def prediction_source(cost_model: str) -> str:
     }[cost_model]
 
 
-def _table(report: Report) -> str:
+def operators(report: Report) -> str:
     """Changed operators, the largest saving first, then the totals."""
     counts = {
         op: (report.before.get(op, 0), report.after.get(op, 0))

@@ -6,12 +6,14 @@ It imports nothing of tensorcse, so that the process holds only what a user's wo
 import contextlib
 import ctypes
 import json
+import os
 import sys
+import time
 from pathlib import Path
 
 _PROCESS = Path("/proc/self")
 _RUNS = 3
-_THREADS = 2
+_TIMED_SECONDS, _MOST_TIMED = 1.2, 200
 _FATAL_ONLY = 4
 
 
@@ -40,42 +42,71 @@ def _mapped_files() -> dict[str, int]:
     return absent
 
 
-def _measure(model: str, feed_files: dict[str, str] | None) -> dict[str, int | str]:
+def _on_gpu() -> int:
+    """This process's device memory. In a container NVML knows it by another number."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    gpus = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+    users = (user for gpu in gpus for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))
+    own = sum(user.usedGpuMemory or 0 for user in users if user.pid == os.getpid())
+    return own or sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in gpus)
+
+
+def _measure(
+    model: str, feed_files: dict[str, str] | None, threads: int, device: str, timed: bool
+) -> dict[str, object]:
     import numpy as np
     import onnxruntime
 
+    provider = f"{device.upper()}ExecutionProvider"
+    if provider not in onnxruntime.get_available_providers():
+        return {"missing": "it needs the 'onnxruntime-gpu' extra of tensorcse"}
     feeds = {name: np.load(file) for name, file in (feed_files or {}).items()}
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = _THREADS
+    options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    libraries = _mapped_files()
-    empty = _resident()
+    held = _resident if device == "cpu" else _on_gpu
+    libraries, empty = _mapped_files(), held()
+
+    def run() -> float:
+        """Outputs come back to the host, so a device has finished too."""
+        start = time.perf_counter()
+        session.run(None, feeds)
+        return time.perf_counter() - start
+
     try:
         session = onnxruntime.InferenceSession(
-            model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+            model, options, providers=[provider], enable_fallback=False
         )
-        before, mapped = _resident(), _status("RssFile")
+        if provider not in session.get_providers():
+            return {"missing": "ONNX Runtime finds no GPU, or not the CUDA libraries that it needs"}
+        before, mapped, loading = held(), _status("RssFile"), _status("VmHWM")
         if feed_files is None:
             weights = sum(n for key, n in _mapped_files().items() if key not in libraries)
-            return {"loaded": before - empty + weights, "rise": 0}
+            return {"loaded": before - empty + weights, "working": 0}
         (_PROCESS / "clear_refs").write_text("5")  # resets the high-water mark
-        for _ in range(_RUNS):
-            session.run(None, feeds)
+        seconds = [run() for _ in range(_RUNS)][-1:]  # the first two grow the arena
+        peak, paged_in = _status("VmHWM"), (_status("RssFile") - mapped) * (device == "cpu")
+        rise = (peak if device == "cpu" else held()) - before - paged_in
+        while timed and (
+            len(seconds) < 2 or (sum(seconds) < _TIMED_SECONDS and len(seconds) < _MOST_TIMED)
+        ):
+            seconds.append(run())
     except OSError:
         raise
     except Exception as error:  # its exception classes have no narrower base in common
         return {"refusal": " ".join(f"{type(error).__name__}: {error}".split())}
-    paged_in = _status("RssFile") - mapped
-    return {"loaded": before - empty + paged_in, "rise": _status("VmHWM") - before - paged_in}
+    memory = {"loaded": before - empty + paged_in, "working": rise}
+    return {**memory, "process_peak": max(loading, peak), "seconds": seconds}
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
-    sys.path[:] = request["search_path"]
+    sys.path[:], request = json.load(sys.stdin)
     with contextlib.suppress(OSError):  # if memory runs out, this process is the one to go
         (_PROCESS / "oom_score_adj").write_text("1000")
-    print("\n" + json.dumps(_measure(request["model"], request["feeds"])))
+    print("\n" + json.dumps(_measure(**request)))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,6 +71,12 @@ class AtenDialect(Dialect):
 
     def is_view(self, binding: Binding) -> bool:
         return self._effects(binding).is_view
+
+    def label(self, binding: Binding) -> str:
+        meta = binding.origin.node.meta if binding.origin is not None else {}
+        stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
+        paths = (re.sub(r"^L\['\w+'\]\.?", "", str(path)) for path, _ in reversed(stack.values()))
+        return ": ".join(filter(None, [next(paths, ""), super().label(binding)]))
 
     def cannot_fail(self, binding: Binding) -> bool:
         schema, types = self.schemas[binding.op], [atom.type for atom in binding.uses()]

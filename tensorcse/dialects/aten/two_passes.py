@@ -156,7 +156,7 @@ class TwoPasses:
                 ]
 
     def _plainest(self, atom: Atom) -> Atom:
-        """Views that lead back to the same sizes and strides change nothing, but narrow the cuts."""
+        """Views that lead back to the same sizes and strides would only narrow the cuts."""
         source, found = atom, atom
         while source in self._depths:
             source = next(self._makers[source].uses())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -68,6 +69,19 @@ class OnnxDialect(Dialect):
         if not self.knows("Identity"):
             return Permit.DELETE | Permit.DUPLICATE
         return Permit.PURE
+
+    def label(self, binding: Binding) -> str:
+        """PyTorch's newer exporter numbers its nodes, and notes their modules apart."""
+        node = binding.origin
+        notes = {entry.key: entry.value for entry in getattr(node, "metadata_props", ())}
+        scopes = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))[:-1]
+        name = getattr(node, "name", "") or super().label(binding)
+        return f"{scopes[-1]}: {name}" if scopes and scopes[-1] else name
+
+    def why_unmergeable(self, binding: Binding) -> str:
+        if binding.op == "DequantizeLinear":
+            return "each quantized kernel needs its own"
+        return super().why_unmergeable(binding)
 
     def cannot_fail(self, binding: Binding) -> bool:
         op, types = binding.op, [atom.type for atom in binding.uses()]

@@ -71,7 +71,7 @@ def slot_rows(task: Task) -> tuple[Vector, Vector]:
     run = np.cumsum(np.diff(crowded, prepend=False))
 
     def over_run(values: Vector) -> Vector:
-        return np.bincount(run, values)[run]
+        return np.asarray(np.bincount(run, values)[run])
 
     def relative(nbytes: Vector) -> Vector:
         return np.asarray(np.log(nbytes / goal + 0.02))

@@ -1,0 +1,73 @@
+"""The command that chooses a plan by measuring."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from tensorcse.cli import options, output
+
+
+@click.command()
+@click.argument("source", metavar="IN", type=options.FILE)
+@click.argument("target", metavar="[OUT]", type=options.FILE, required=False)
+@options.inputs
+@options.input_shape
+@options.budget
+@click.option(
+    "--maximize",
+    metavar="DIM",
+    help="Find the largest value of this dynamic size that fits the budget, such as batch.",
+)
+@options.threads
+@options.device
+@click.option(
+    "--time-limit",
+    "seconds",
+    type=click.IntRange(1, 604_800),
+    metavar="SECONDS",
+    default=240,
+    show_default=True,
+    help="No optional trial starts after it.",
+)
+@options.cluster
+@options.save_plan
+@options.report
+@options.as_json
+def tune(
+    source: Path,
+    target: Path | None,
+    inputs: Path | None,
+    shapes: dict[str, tuple[int, ...]],
+    budget: str | None,
+    maximize: str | None,
+    threads: int,
+    device: str,
+    seconds: int,
+    cluster: str | None,
+    save_plan: Path | None,
+    page: Path | None,
+    as_json: bool,
+) -> None:
+    """Measure plans for IN across budgets, and write the fastest that fits to OUT.
+
+    After Ctrl-C, the same command resumes. Exits as `optimize` does.
+    """
+    import gc
+
+    from tensorcse.cli.progress import progress
+    from tensorcse.plan.budget import Budget
+    from tensorcse.runtimes.measuring import Setting
+    from tensorcse.tuning import onnx
+
+    gc.enable()
+    limit, setting = None if budget is None else Budget.parse(budget), Setting(threads, device)
+    output.require_page(page, source, target, inputs, save_plan)
+    wishes = onnx.Wishes(
+        inputs, shapes, limit, maximize, setting, seconds, cluster, save_plan, bool(page)
+    )
+    with progress(long=True) as on_step:
+        tuning = onnx.tune(source, target, wishes, on_step)
+    output.print_result(tuning, as_json)
+    output.save_page(page, source, tuning)
