@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet
 CPU_TORCH := torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test lint cuda
 
 demo: $(VENV)/.demo-ready
 	$(BIN)/python -m models.demo build/demo.onnx
@@ -19,6 +19,10 @@ lint: $(VENV)/.test-ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# In the environment at hand, since the one below has no CUDA build of PyTorch.
+cuda:
+	$(PYTHON) -m benchmarks.cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -102,6 +102,7 @@ def main() -> None:
     args = parser.parse_args()
     # Some layers set a context variable, which Dynamo refuses within a checkpoint.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    torch._dynamo.config.recompile_limit = 64
     rows = []
     for name in args.workloads:
         torch.compiler.reset()

@@ -92,7 +92,7 @@ def _floods(state: State, slot: int, target: float) -> Iterator[Option]:
         if state.blockers[b.start] == state.blockers[min(state.ends[b], last)]
         and state.ends[b] <= last
     )
-    for buffer in islice(passing, _SEEDS):
+    for buffer in islice((b for b in passing if state.users.get(b.value)), _SEEDS):
         for axis, length in enumerate(state.problem.sample.shape(buffer.value)):
             for found in Flood(state, buffer.value, axis) if length > 1 else ():
                 region = found.region

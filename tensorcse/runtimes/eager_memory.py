@@ -191,7 +191,8 @@ class EagerRuntime(Runtime):
         region: Region = binding.origin
         if region.results:  # its pieces may not overlap, so a shorter input has to compile anew
             rows = region.output.origin.meta["val"].shape[region.axis]
-            fake_values.guard(rows >= 2 * region.trips * region.alignment)
+            unit = region.trips * region.alignment
+            fake_values.guard(rows >= min(2, region.length // unit) * unit)
         overwritten = None if usage.base is None else binding.operands[usage.base]
         pieces.write(self._windows(binding.origin, disjoint=overwritten is not None), overwritten)
 

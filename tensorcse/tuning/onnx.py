@@ -105,6 +105,7 @@ class _Job:
     def run(self, bench: Bench, deadline: float) -> Tuning:
         feeds, budget, largest = self.feeds, self._wishes.budget, None
         tuner, original, need = self._start(feeds, bench, repeats=2)
+        original_fits = original is not None
         if original is None:
             self._notes.append(
                 "The original ran out of memory. "
@@ -122,7 +123,7 @@ class _Job:
             raise BudgetError(f"no plan that was measured runs within {show_bytes(limit)}")
         if tuner.ran_out_of_time:
             self._notes.append("The time limit ended the search early.")
-        moves, report = self._write(ranked, feeds, original_fits=original is not None)
+        moves, report = self._write(ranked, feeds, original_fits=original_fits)
         points = tuner.points()
         if report is not None and report.memory is not None:
             report.memory = replace(
@@ -214,7 +215,7 @@ class _Job:
                 )
                 options = Options(
                     True,
-                    feeds,
+                    self.feeds,
                     plan=path,
                     save_plan=wishes.save_plan,
                     details=wishes.details,

@@ -18,13 +18,18 @@ from tensorcse.plan.regions import Growth
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.runtimes.fake_values import leaves
 from tests.pytorch.harness import Wrapped
 
 aten, prims = torch.ops.aten, torch.ops.prims
 CUBE, LINE, IMAGE, VOLUME = (5, 6, 7), (3, 4, 41), (3, 4, 25, 22), (3, 2, 13, 12, 14)
 HEADS, FEW_HEADS, MASK = (3, 4, 7, 8), (3, 2, 7, 8), (3, 1, 7, 7)
 SPATIAL = {1: LINE, 2: IMAGE, 3: VOLUME}
-CUDA_ONLY = {f"aten._scaled_dot_product_{k}_attention" for k in ("cudnn", "efficient", "flash")}
+CUDA_ONLY = {
+    f"aten._scaled_dot_product_{kind}_attention{suffix}"
+    for kind in ("cudnn", "efficient", "flash")
+    for suffix in ("", "_backward")
+}
 
 
 def call(name, *rest, **keywords):
@@ -144,6 +149,25 @@ def cases():
         upsample = call(name.removeprefix("aten."), None, *corners, [2.0] * count)
         yield upsample, SPATIAL[count]
     yield down_and_up, (1, 2, 64), (2, 2, 3)
+    yield from gradient_cases()
+
+
+def gradient_cases():
+    for name in ("_softmax_backward_data", "_log_softmax_backward_data"):
+        yield call(name, 1, torch.float32), CUBE, CUBE
+    for reduction, shape in ((0, (9,)), (1, ())):
+
+        def loss_gradient(gradient, x, target, reduction=reduction):
+            total = x.new_ones(())
+            return aten.nll_loss_backward(gradient, x, index(target, 4), None, reduction, 2, total)
+
+        yield loss_gradient, shape, (9, 4), (9,)
+    yield lambda x, i: x.scatter(1, index(i, 6), -1.0), CUBE, (5, 1, 7)
+    yield lambda x, i, y: x.scatter_add(1, index(i, 6), y), CUBE, (5, 9, 4), (5, 9, 7)
+    yield call("select_scatter", 1, 2), CUBE, (5, 7)
+    yield call("slice_scatter", 1, 1, 5, 2), CUBE, (5, 2, 7)
+    attention = call("_scaled_dot_product_flash_attention_for_cpu_backward", 0.0, True)
+    yield first(attention), *[HEADS] * 5, HEADS[:3]
 
 
 def down_and_up(x, weight):
@@ -181,3 +205,45 @@ def test_pieces_equal_the_whole_for_every_operator_with_a_rule():
             message = lambda text, case=(operators, shapes): f"{case}: {text}"  # noqa: E731
             torch.testing.assert_close(chunked(*inputs), want, msg=message)
     assert axes._RULES.keys() - seen == CUDA_ONLY
+
+
+def convolution_gradients(gradient, x, weight):
+    settings = [4], [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True] * 3
+    return aten.convolution_backward(gradient, x, weight, *settings)
+
+
+def norm_gradients(gradient, x, mean, deviation, weight):
+    return aten.native_layer_norm_backward(
+        gradient, x, [7], mean, deviation, weight, weight, [True] * 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "ways"),
+    [
+        (call("mm"), [(5, 6), (6, 7)], 1),
+        (call("bmm"), [CUBE, (5, 7, 4)], 1),
+        (call("sum"), [CUBE], 3),
+        (call("sum", (0, -1), True), [CUBE], 2),
+        (convolution_gradients, [IMAGE, IMAGE, (4, 4, 3, 3)], 1),
+        (norm_gradients, [CUBE, CUBE, (5, 6, 1), (5, 6, 1), (7,)], 2),
+    ],
+)
+def test_pieces_add_up_to_the_whole_for_every_sum(function, shapes, ways):
+    inputs, found = [torch.randn(shape).double() for shape in shapes], 0
+    module = import_graph(make_fx(Wrapped(function), tracing_mode="fake")(*inputs), "eager")
+    (binding,) = module.main.bindings
+    for follows, summed, axis in module.dialect.sums(binding):
+        cuts = {p: f for p, f in zip(binding.operands, follows, strict=True) if f}
+        pieces = [
+            x.tensor_split(2, cuts[p].axis) if p in cuts else (x, x)
+            for p, x in zip(module.main.params, inputs, strict=True)
+        ]
+        halves = [
+            leaves(function(*(x.contiguous() for x in own))) for own in zip(*pieces, strict=True)
+        ]
+        pairs = enumerate(zip(*halves, strict=True))
+        joined = [sum(pair) if i in summed else torch.cat(pair, axis) for i, pair in pairs]
+        torch.testing.assert_close(joined, leaves(function(*inputs)))
+        found += 1
+    assert found == ways

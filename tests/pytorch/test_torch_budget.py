@@ -132,14 +132,6 @@ def test_budget_out_of_reach_warns_once_and_uses_the_leanest_plan():
     assert peak_mib(lambda: planned(x)) < 0.1 * peak_mib(lambda: model(x))
 
 
-def test_training_warns_and_is_left_alone():
-    planned, reports = budgeted(Block(), "tensorcse_eager", "25%")
-    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients") as seen:
-        planned(torch.randn(100, 16)).sum().backward()
-    assert len(seen) == 1
-    assert reports[0].memory is None
-
-
 def test_malformed_budget_is_refused():
     with pytest.raises(Exception, match="needs a unit"):
         budgeted(Block(), "tensorcse_eager", "512")[0](torch.randn(4, 16))

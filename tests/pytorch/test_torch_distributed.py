@@ -10,8 +10,9 @@ import torch.multiprocessing
 from torch.distributed import _functional_collectives as collectives
 from torch.nn.parallel import DistributedDataParallel
 
+from models.language_model import LanguageModel
 from tests.pytorch.harness import count
-from tests.pytorch.test_torch_training import LanguageModel, gradients, planned, tokens
+from tests.pytorch.test_torch_training import gradients, planned, tokens
 
 
 class Gathering(LanguageModel):

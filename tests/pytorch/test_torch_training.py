@@ -7,45 +7,14 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from benchmarks.yardsticks.torch_compare import peak_mib
+from models.language_model import LanguageModel
 from tests.pytorch.harness import compiled
 from tests.pytorch.stress_cases import CASES, STRICT_CASES
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcse")
 MIB = 2**20
-
-
-class Layer(nn.Module):
-    def __init__(self, width, dropout):
-        super().__init__()
-        self.norm, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
-        up, down = nn.Linear(width, 8 * width), nn.Linear(8 * width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), up, nn.GELU(), down, nn.Dropout(dropout))
-
-    def forward(self, x):
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + mixed.transpose(1, 2).flatten(2)
-        return x + self.mlp(x)
-
-
-class LanguageModel(nn.Module):
-    def __init__(self, layers=2, dropout=0.0, checkpointed=False, words=2000):
-        super().__init__()
-        self.embed, self.checkpointed = nn.Embedding(words, 32), checkpointed
-        self.layers = nn.ModuleList(Layer(32, dropout) for _ in range(layers))
-
-    def forward(self, tokens):
-        x = self.embed(tokens)
-        for layer in self.layers:
-            x = checkpoint(layer, x, use_reentrant=False) if self.checkpointed else layer(x)
-        logits = functional.linear(x / 32, self.embed.weight).float()
-        return functional.cross_entropy(
-            logits.flatten(0, 1), tokens.roll(1).flatten(), ignore_index=7
-        )
 
 
 def tokens(batch=8, length=128):

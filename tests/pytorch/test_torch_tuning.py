@@ -8,7 +8,8 @@ from torch import nn
 
 import tensorcse
 from benchmarks.yardsticks.torch_compare import peak_mib
-from tests.pytorch.test_torch_training import LanguageModel, gradients, tokens
+from models.language_model import LanguageModel
+from tests.pytorch.test_torch_training import gradients, tokens
 
 
 def wide():

@@ -155,7 +155,7 @@ ATTENTION = names(
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     scaled_dot_product_attention""",
 )
-ATTENTION_GRADIENTS = frozenset(f"{name}_backward" for name in ATTENTION)
+ATTENTION_GRADIENTS = frozenset(f"{name}_backward" for name in ATTENTION if "._" in name)
 CONVOLUTIONS = names("aten", "conv1d conv2d conv3d convolution")
 
 POOLS = {

@@ -1,0 +1,52 @@
+"""The same promises on a GPU. Without one, these skip."""
+
+import importlib.util
+import json
+
+import pytest
+import torch
+
+import tensorcse
+from benchmarks.yardsticks.torch_compare import peak_mib
+from models.language_model import LanguageModel
+from tests.pytorch.test_torch_training import MIB, assert_like_eager, gradients, planned
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def model_and_tokens():
+    model = LanguageModel(words=16000, width=128).cuda()
+    return model, torch.randint(16000, (8, 512), device="cuda")
+
+
+@pytest.mark.parametrize("backend", ["tensorcse", "tensorcse_eager"])
+def test_a_training_budget(backend):
+    model, x = model_and_tokens()
+    function, reports = planned(model, "35%", backend)
+    assert_like_eager(model, function, x, tolerance=1e-4)
+    assert MIB * peak_mib(lambda: gradients(model, function, x), "cuda") <= reports[0].memory.budget
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_tuning_inference_with_and_without_cuda_graphs(mode):
+    model, x = model_and_tokens()
+    tuned = tensorcse.tune(model, (x,), memory_budget="50%", options={"mode": mode}, time_limit=0)
+    function = torch.compile(model, backend="tensorcse", options=tuned.options)
+    with torch.no_grad():
+        for _ in range(3):  # a CUDA graph is recorded in the second call
+            torch.testing.assert_close(function(x), model(x), rtol=1e-4, atol=1e-4)
+    assert tuned.chosen.working_memory_bytes <= 0.5 * tuned.original.working_memory_bytes
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("pynvml"), reason="needs onnxruntime-gpu")
+def test_tuning_an_onnx_model(tmp_path, capsys):
+    from tensorcse import cli
+    from tests.small_models import save
+    from tests.test_onnx_budget import attention
+
+    source = str(save(attention(), tmp_path / "in.onnx"))
+    shapes = ["--input-shape=x:1,16384,32", "--input-shape=mask:1,1,16384"]
+    options = ["--device=cuda", "--memory-budget=50%", "--time-limit=10", "--json"]
+    assert cli.run(["tune", source, *shapes, *options]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["chosen"]["working_memory_bytes"] <= found["budget"]
