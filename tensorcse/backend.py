@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from tensorcse.dialects.aten.two_passes import UnsplittableError
@@ -41,6 +42,9 @@ def inductor_backend(
     mode = rest.pop("mode", mode)
     if optimizer.planning.budget is not None:
         rest.setdefault("allow_buffer_reuse", False)  # it holds freed buffers until one fits again
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
+            # It cannot see into a region, and would move recomputation ahead of one.
+            rest.setdefault("reorder_for_peak_memory", False)
     compiled = inductor.compile_graph(
         module,
         inputs,
