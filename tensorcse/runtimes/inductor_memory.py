@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
@@ -235,7 +236,23 @@ class InductorRuntime(EagerRuntime):
 
         order = fused_order(function, *self._analyse(function), is_fusible, self.sample)
         problem = Problem(replace(function, bindings=order), self, self.sample)
-        return peak_of_calls(State.initial(problem), is_generated)
+        state = State.initial(problem)
+        if _boundary(function) is not None:
+            self._hold_relaid_weights(state)
+        return peak_of_calls(state, is_generated)
+
+    def _hold_relaid_weights(self, state: State) -> None:
+        """The channels-last copy of a convolution's weight is saved for the backward pass."""
+        members = (
+            m
+            for b in filter(None, state.slots)
+            for m in (b.origin.members if b.op == CHUNKED else [b])
+        )
+        weights = {m.operands[1] for m in members if operator_name(m) in tables.CONVOLUTIONS}
+        for weight in filter(None, weights & {*state.problem.function.params}):
+            if math.prod(self.sample.shape(weight)[2:]) > 1 and (uses := state.users.get(weight)):
+                state.live[uses[0] : uses[-1] + 1] += self.sample.nbytes(weight)
+                state.held[uses[0] : uses[-1]] += self.sample.nbytes(weight)
 
     def _kept_apart(self, planned: Planned) -> frozenset[Binding]:
         """The copies that Inductor would compute in one kernel with their originals."""
