@@ -13,7 +13,7 @@ from pathlib import Path
 
 _PROCESS = Path("/proc/self")
 _RUNS = 3
-_TIMED_SECONDS, _MOST_TIMED = 1.2, 200
+_TIMED_SECONDS, _MOST_TIMED = 1.2, 50
 _FATAL_ONLY = 4
 
 
