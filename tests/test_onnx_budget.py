@@ -154,6 +154,7 @@ def test_an_original_that_does_not_fit(monkeypatch):
     assert (report.memory.original_measured, report.memory.optimized_measured) == (False, True)
     assert report.memory.optimized <= 0.5 * report.memory.original
     assert report.checked
+    assert all(run.input_shapes["x"][0] == 1 for run in report.checked)
     assert "a percentage refers to that" in str(report)
 
 

@@ -36,7 +36,9 @@ def tune(capsys, *arguments, seconds=1):
 
 
 def test_the_fastest_plan_that_fits_is_written(folder, capsys):
-    found = tune(capsys, "--memory-budget=50%", "--report=r.html", "--save-plan=p.json", seconds=600)
+    found = tune(
+        capsys, "--memory-budget=50%", "--report=r.html", "--save-plan=p.json", seconds=600
+    )
     assert found["budget"] == found["original"]["working_memory_bytes"] // 2
     assert measuring.working_memory(folder / "out.onnx", feeds(1, 1536)).working <= found["budget"]
     needs, times = (

@@ -61,7 +61,8 @@ class SampleSearch:
         if found := self._first(space):
             least, relation = found
             lengths = (2 * least + 5, 3 * least, 2 * least, least)
-            odd = [(batch, length) for batch in (3, 2, 8, 1) for length in lengths]
+            batches = (3, 2, 8, 1) if large else (1,)  # one image may be all that fits
+            odd = [(batch, length) for batch in batches for length in lengths]
             big = [
                 (batch, length) for batch, length in space.large() if batch > 1 or length > least
             ]
