@@ -15,7 +15,7 @@ from tensorcse.cost import fitting, profiles
 from tensorcse.cost.fitting import Trial
 from tensorcse.cost.roofline import ROOFLINES, CostModel
 from tensorcse.errors import InputError, TensorcseError
-from tensorcse.onnx_files.staging import require_target
+from tensorcse.onnx_files.staging import reporting, require_target
 from tensorcse.report.text import one_line
 
 
@@ -57,10 +57,8 @@ def calibrate(
         if not _is_installed(name):
             raise InputError(f"calibrating {name} needs the {RUNTIMES[name].extra!r} extra")
     folder = profiles.folder()
-    try:
+    with reporting(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{folder}: cannot be written: {error.strerror}") from error
     paths = {name: folder / profiles.file_name(name, device) for name in chosen}
     for path in paths.values():
         require_target(path, ())

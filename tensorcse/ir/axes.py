@@ -133,3 +133,9 @@ class Region:
     def as_binding(self) -> Binding:
         operands = tuple(dict.fromkeys(atom for atom, _ in self.inputs()))
         return Binding(CHUNKED, operands, [*self.outputs], origin=self)
+
+
+def members_of(binding: Binding) -> list[Binding]:
+    """Those of the region that it stands for, or else itself."""
+    members: list[Binding] = binding.origin.members if binding.op == CHUNKED else [binding]
+    return members

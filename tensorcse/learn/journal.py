@@ -11,6 +11,7 @@ from typing import Any
 from tensorcse.documents import Format
 from tensorcse.errors import InputError
 from tensorcse.learn.baselines import Baselines
+from tensorcse.onnx_files.staging import reporting
 from tensorcse.plan.policies.learned import Weights
 
 FORMAT = Format("checkpoint", 1, "delete it to start again")
@@ -64,13 +65,11 @@ class Journal:
 
     def record(self, checkpoint: Checkpoint, *logs: Iterable[Mapping[str, Any]]) -> None:
         """What a killed round had logged is written over."""
-        try:
+        with reporting(self.folder):
             self.folder.mkdir(exist_ok=True)
             for index, (name, lines) in enumerate(zip(LOGS, logs, strict=True)):
                 with (self.folder / name).open("ab") as file:
                     file.truncate(min(file.tell(), checkpoint.logged[index]))
                     file.writelines(json.dumps(line).encode() + b"\n" for line in lines)
                 checkpoint.logged[index] = (self.folder / name).stat().st_size
-        except OSError as error:
-            raise InputError(f"{self.folder}: cannot be written: {error.strerror}") from error
         FORMAT.save(self._checkpoint, checkpoint.to_data())

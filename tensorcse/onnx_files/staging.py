@@ -23,7 +23,7 @@ _MAX_STEM_BYTES = 200  # leaves room for a suffix within the usual limit of 255
 
 def require_target(path: Path, data_files: Iterable[Path]) -> None:
     """Raise InputError if a model cannot go to `path`, or would replace one of `data_files`."""
-    with _reporting(path):
+    with reporting(path):
         if not path.parent.is_dir():
             raise InputError(f"{path}: cannot be written: its folder does not exist")
         if not path.exists():
@@ -39,7 +39,7 @@ def require_target(path: Path, data_files: Iterable[Path]) -> None:
 def staging(path: Path, data_files: Iterable[Path]) -> Iterator[Stage]:
     require_target(path, data_files)
     with (
-        _reporting(path),
+        reporting(path),
         tempfile.TemporaryDirectory(prefix=".tensorcse-", dir=path.parent) as folder,
     ):
         stage = Stage(path, Path(folder))
@@ -112,7 +112,8 @@ def _same(existing: Path, written: Path) -> bool:
 
 
 @contextmanager
-def _reporting(path: Path) -> Iterator[None]:
+def reporting(path: Path) -> Iterator[None]:
+    """A failure to write becomes an InputError that names `path`."""
     try:
         yield
     except OSError as error:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from tensorcse.ir.axes import CHUNKED
+from tensorcse.ir.axes import CHUNKED, members_of
 from tensorcse.ir.constants import ConstantPool
 from tensorcse.ir.dialect import Dialect, Permit, permits
 from tensorcse.ir.program import Binding, Function
@@ -47,8 +47,7 @@ def details(
 
 
 def _last(binding: Binding) -> Binding:
-    last: Binding = binding.origin.members[-1] if binding.op == CHUNKED else binding
-    return last
+    return members_of(binding)[-1]
 
 
 def _timeline(state: State) -> Timeline:
@@ -79,7 +78,7 @@ def _planned(state: State) -> Iterator[Decided]:
     label, nbytes = state.problem.dialect.label, state.problem.sample.nbytes
     again: Counter[Binding] = Counter()
     for binding in filter(None, state.slots):
-        members = binding.origin.members if binding.op == CHUNKED else [binding]
+        members = members_of(binding)
         if binding.op == CHUNKED:
             region = binding.origin
             reason = (

@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 from pathlib import Path
 
-from tensorcse.errors import InputError
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.program import Module
-from tensorcse.onnx_files.staging import staging
+from tensorcse.onnx_files.staging import reporting, staging
 from tensorcse.plan.sample import Sample
 
 SUFFIX = ".ir"
@@ -17,9 +16,7 @@ SUFFIX = ".ir"
 def save(module: Module, sample: Sample, folder: Path) -> None:
     """Named by its contents, so that compiling a model again adds no file."""
     data = to_text(module, at=sample.size).encode()
-    try:
+    with reporting(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{folder}: cannot be written: {error.strerror}") from error
     with staging(folder / f"{hashlib.sha256(data).hexdigest()[:16]}{SUFFIX}", ()) as stage:
         stage.write_model([data])

@@ -8,7 +8,7 @@ from itertools import repeat
 from typing import TYPE_CHECKING
 
 from tensorcse.cost.kernels import LOOKUP, Kernel, Runs, Tensor
-from tensorcse.ir.axes import CHUNKED, Cut, Region
+from tensorcse.ir.axes import CHUNKED, Cut, Region, members_of
 from tensorcse.ir.program import Atom, Binding, Var
 from tensorcse.plan.passages import passage
 from tensorcse.plan.runtime import Holding
@@ -67,7 +67,7 @@ class Timing:
 
     def in_place(self, state: State, binding: Binding) -> float:
         """Of a binding in that state, which may be a region."""
-        members = binding.origin.members if binding.op == CHUNKED else [binding]
+        members = members_of(binding)
         whole = sum(self.seconds(state.steps[member]) for member in members)
         return whole + (self.chunking(state, binding.origin) if binding.op == CHUNKED else 0)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
-from tensorcse.ir.axes import CHUNKED, Region
+from tensorcse.ir.axes import CHUNKED, Region, members_of
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Var
 from tensorcse.plan.problem import Problem
@@ -243,11 +243,7 @@ class InductorRuntime(EagerRuntime):
 
     def _hold_relaid_weights(self, state: State) -> None:
         """The channels-last copy of a convolution's weight is saved for the backward pass."""
-        members = (
-            m
-            for b in filter(None, state.slots)
-            for m in (b.origin.members if b.op == CHUNKED else [b])
-        )
+        members = (m for b in filter(None, state.slots) for m in members_of(b))
         weights = {m.operands[1] for m in members if operator_name(m) in tables.CONVOLUTIONS}
         for weight in filter(None, weights & {*state.problem.function.params}):
             if math.prod(self.sample.shape(weight)[2:]) > 1 and (uses := state.users.get(weight)):
