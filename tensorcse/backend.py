@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import fx
 
 from tensorcse.dialects.aten.two_passes import UnsplittableError
@@ -16,7 +15,7 @@ from tensorcse.errors import InputError
 from tensorcse.exporters.fx import export_in_place
 from tensorcse.importers.fx import Runtime, import_graph
 from tensorcse.report import Report
-from tensorcse.runtimes import eager, inductor, partitioning
+from tensorcse.runtimes import eager, inductor, inductor_steering, partitioning
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_memory import InductorRuntime
 from tensorcse.runtimes.partitioning import Passes
@@ -41,10 +40,7 @@ def inductor_backend(
     optimizer = _Optimizer("inductor", rest, module)
     mode = rest.pop("mode", mode)
     if optimizer.planning.budget is not None:
-        rest.setdefault("allow_buffer_reuse", False)  # it holds freed buffers until one fits again
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
-            # It cannot see into a region, and would move recomputation ahead of one.
-            rest.setdefault("reorder_for_peak_memory", False)
+        rest = inductor_steering.OPTIONS | rest
     compiled = inductor.compile_graph(
         module,
         inputs,
@@ -114,7 +110,9 @@ class _Optimizer:
             else report
         )
         self._runtime: Runtime = runtime
-        model = InductorRuntime if runtime == "inductor" else EagerRuntime
+        steered = options.get("memory_budget") is not None
+        inductor_model = inductor_steering.SteeredRuntime if steered else InductorRuntime
+        model = inductor_model if runtime == "inductor" else EagerRuntime
         self.planning = TorchPlanning(model, *(options.pop(name, None) for name in _PLANNING))
         self.planning.detailed = report is not None
         self._reports: list[Report] = []

@@ -34,7 +34,7 @@ from tensorcse.report import MemoryReport, Report
 from tensorcse.report.details import Details
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.eager_memory import EagerRuntime
-from tensorcse.runtimes.inductor_memory import InductorRuntime
+from tensorcse.runtimes.inductor_steering import SteeredRuntime
 
 _MOST_TRAINING_PIECES = 16  # each rewrites the sums of its region
 
@@ -142,7 +142,7 @@ def runtime_for_text(module: Module) -> EagerRuntime:
     for function in module.functions():
         for var in (*function.params, *(var for b in function.bindings for var in b.defines())):
             var.type = var.type._replace(layout=layouts.from_text(var.type.layout))
-    runtime = InductorRuntime if module.dialect.settings["inductor"] else EagerRuntime
+    runtime = SteeredRuntime if module.dialect.settings["inductor"] else EagerRuntime
     return runtime(module, Sample({}))
 
 

@@ -26,6 +26,7 @@ from tensorcse.probes.trials import interleaved, log_uniform, some_plan, typical
 from tensorcse.runtimes import eager, inductor
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_memory import InductorRuntime
+from tensorcse.runtimes.inductor_steering import OPTIONS, SteeredRuntime
 from tensorcse.torch_planning import with_private_reshapes
 
 _SIZES = 8
@@ -44,6 +45,8 @@ class Compiled:
         most_pieces: int | None = None,
     ) -> None:
         self._is_eager, self._choose = runtime == "eager", choose
+        inductor_model = InductorRuntime if choose == State.initial else SteeredRuntime
+        self._model = EagerRuntime if self._is_eager else inductor_model
         self._most_pieces = most_pieces
         self._states: list[State] = []
         self._ran: tuple[State, Sequence[Any]] | None = None
@@ -66,8 +69,7 @@ class Compiled:
         numbers = zip(function.params, arguments, strict=True)
         given = ((p.type.contents[0], n) for p, n in numbers if p.type.contents)
         sample = Sample({factor: n for size, n in given for factor in sizes.factors(size)})
-        runtime = (EagerRuntime if self._is_eager else InductorRuntime)(module, sample)
-        return State.initial(Problem(function, runtime, sample))
+        return State.initial(Problem(function, self._model(module, sample), sample))
 
     def runs(self) -> Runs:
         state = self.state
@@ -77,7 +79,7 @@ class Compiled:
         if self._is_eager:
             compiled = eager.compile_graph(graph, inputs, self._rewrite)
         else:
-            planned = {} if self._choose == State.initial else {"allow_buffer_reuse": False}
+            planned = OPTIONS if self._model is SteeredRuntime else {}
             compiled = inductor.compile_graph(
                 graph, inputs, self._rewrite, None, planned, key="probe", always_rewrite=True
             )
@@ -93,7 +95,7 @@ class Compiled:
         module = import_graph(graph, "eager" if self._is_eager else "inductor")
         simplify(module)
         sample = Sample(traced_sizes(module.main))
-        runtime = (EagerRuntime if self._is_eager else InductorRuntime)(module, sample)
+        runtime = self._model(module, sample)
         runtime.most_pieces = self._most_pieces or runtime.most_pieces
         state = self._choose(Problem(with_private_reshapes(module), runtime, sample))
         self._states.append(state)

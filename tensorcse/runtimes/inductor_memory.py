@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
-from tensorcse.ir.axes import CHUNKED, Region, members_of
+from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Var
 from tensorcse.plan.problem import Problem
@@ -18,7 +17,6 @@ from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.runtimes.eager_memory import EagerRuntime
-from tensorcse.runtimes.inductor_calls import FUSION_DISTANCE, fused_order, peak_of_calls
 from tensorcse.runtimes.inductor_pieces import Subgraphs, convolves
 
 Buffers = frozenset[Atom]
@@ -33,6 +31,7 @@ _INLINED |= tables.names(
 _GENERATED = tables.REDUCTIONS | {"aten.cat", *tables.POOLS}
 """They get a kernel of their own, which can hold the formulas of their operands."""
 _COSTLY_ON_CPU = tables.names("aten", "exp log log10 log1p log2 sigmoid tanh")
+_FUSION_DISTANCE = 64  # in kernels
 _MOST_READS = 4  # of a formula that is repeated in several users
 
 
@@ -45,10 +44,10 @@ class InductorRuntime(EagerRuntime):
     def order(self, function: Function) -> list[Binding]:
         if self.dialect.differentiated:  # it reorders for locality only in inference
             return function.bindings
-        bindings = self._next_to_users(function)
+        bindings = self.next_to_users(function)
         return self._with_twins_fused(replace(function, bindings=bindings))
 
-    def _next_to_users(self, function: Function) -> list[Binding]:
+    def next_to_users(self, function: Function) -> list[Binding]:
         """A pure operator sinks to its first user, unless an effect comes between."""
         waiting: dict[Atom, Binding] = {}
         placed: dict[Binding, None] = {}
@@ -82,7 +81,7 @@ class InductorRuntime(EagerRuntime):
         for binding in function.bindings:
             if usages[binding].holding is Holding.OWN:
                 kernels += _scheduled_nodes(binding)
-                if self._is_formula(binding) and reads[binding] and binding not in self._isolated:
+                if self.is_formula(binding) and reads[binding] and binding not in self._isolated:
                     key = binding.defines()[0].type.shape, reads[binding]
                     twins[key].append([(kernels, binding)])
         joining = {
@@ -110,7 +109,7 @@ class InductorRuntime(EagerRuntime):
     def _analyse(self, function: Function) -> tuple[dict[Binding, Usage], dict[Binding, Buffers]]:
         """Also the buffers that each binding reads, through the formulas that it holds."""
         usages = super().usages(function, self.sample)
-        stored = self._needed_in_memory(function, usages)
+        stored = self.needed_in_memory(function, usages)
         users = Counter(atom for binding in function.bindings for atom in set(binding.uses()))
         overwritten = {
             binding.operands[usage.base]
@@ -128,7 +127,7 @@ class InductorRuntime(EagerRuntime):
             read = reads[binding] = frozenset(x for a in tensors for x in loads.get(a, (a,)))
             results, name = binding.defines(), operator_name(binding)
             slow = (self.device == "cpu" and name in _COSTLY_ON_CPU) or bool(costly & {*tensors})
-            if usages[binding].holding is Holding.OWN and self._is_formula(binding):
+            if usages[binding].holding is Holding.OWN and self.is_formula(binding):
                 shared = users[results[0]] > 1 and (slow or len(read) > _MOST_READS)
                 if not shared and stored.isdisjoint(results):
                     usages[binding] = Usage(Holding.FUSED)
@@ -143,17 +142,17 @@ class InductorRuntime(EagerRuntime):
                 reusable.update(results)
         return usages, reads
 
-    def _needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
+    def needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
         """What is returned, saved, or read by a kernel that Inductor does not generate."""
         stored = set(function.results)
-        if (place := _boundary(function)) is not None:
+        if (place := boundary(function)) is not None:
             forward = {var for binding in function.bindings[:place] for var in binding.defines()}
             stored |= forward & {a for binding in function.bindings[place:] for a in binding.uses()}
         for binding in reversed(function.bindings):
             if usages[binding].holding is Holding.VIEW:
                 if not stored.isdisjoint(binding.defines()):
                     stored.update(binding.uses())
-            elif not (self._is_formula(binding) or operator_name(binding) in _GENERATED):
+            elif not self.is_generated(binding):
                 stored.update(binding.uses())
         return stored
 
@@ -177,9 +176,12 @@ class InductorRuntime(EagerRuntime):
         copied = self.sample.nbytes(source) if is_given and self.is_contiguous(source) else 0
         return 2 * self.sample.nbytes(weight) + copied
 
-    def _is_formula(self, binding: Binding) -> bool:
+    def is_formula(self, binding: Binding) -> bool:
         schema = self.dialect.schemas[binding.op]
         return schema is not None and (tables.is_pointwise(schema) or schema.name in _INLINED)
+
+    def is_generated(self, binding: Binding) -> bool:
+        return self.is_formula(binding) or operator_name(binding) in _GENERATED
 
     def may_overwrite(self, producer: Binding, region: Region) -> bool:
         """Only the image that a region made is known to have the layout that Inductor prefers."""
@@ -218,46 +220,20 @@ class InductorRuntime(EagerRuntime):
         return int(live.max(initial=0))
 
     def working_memory(self, planned: Planned, sample: Sample) -> int:
-        self._isolated = self._kept_apart(planned)
+        self._isolated = self.kept_apart(planned)
         try:
             return self.peak(planned.function)
         finally:
             self._isolated = frozenset()
 
-    def peak(self, function: Function) -> int:
-        if not self.dialect.differentiated:
-            return super().peak(function)
-
-        def is_fusible(binding: Binding) -> bool:
-            return binding not in self._isolated and self._is_formula(binding)
-
-        def is_generated(binding: Binding) -> bool:
-            return is_fusible(binding) or operator_name(binding) in _GENERATED
-
-        order = fused_order(function, *self._analyse(function), is_fusible, self.sample)
-        problem = Problem(replace(function, bindings=order), self, self.sample)
-        state = State.initial(problem)
-        if _boundary(function) is not None:
-            self._hold_relaid_weights(state)
-        return peak_of_calls(state, is_generated)
-
-    def _hold_relaid_weights(self, state: State) -> None:
-        """The channels-last copy of a convolution's weight is saved for the backward pass."""
-        members = (m for b in filter(None, state.slots) for m in members_of(b))
-        weights = {m.operands[1] for m in members if operator_name(m) in tables.CONVOLUTIONS}
-        for weight in filter(None, weights & {*state.problem.function.params}):
-            if math.prod(self.sample.shape(weight)[2:]) > 1 and (uses := state.users.get(weight)):
-                state.live[uses[0] : uses[-1] + 1] += self.sample.nbytes(weight)
-                state.held[uses[0] : uses[-1]] += self.sample.nbytes(weight)
-
-    def _kept_apart(self, planned: Planned) -> frozenset[Binding]:
+    def kept_apart(self, planned: Planned) -> frozenset[Binding]:
         """The copies that Inductor would compute in one kernel with their originals."""
         copies = set(planned.recomputed & set(planned.function.bindings))
-        if (place := _boundary(planned.function)) is not None:  # each pass is compiled apart
+        if (place := boundary(planned.function)) is not None:  # each pass is compiled apart
             firsts = {binding.origin: binding for binding in planned.function.bindings[:place:-1]}
             copies -= set(firsts.values())
         stored = (each for each in copies if planned.usages[each].holding is Holding.OWN)
-        return frozenset(filter(self._is_formula, stored))
+        return frozenset(filter(self.is_formula, stored))
 
     def realize(self, planned: Planned) -> Function:
         function, out = planned.function, Builder(planned.function.params)
@@ -265,9 +241,9 @@ class InductorRuntime(EagerRuntime):
             out,
             self.sample,
             function,
-            may_relayout=self.dialect.exact_strides and _boundary(function) is None,
+            may_relayout=self.dialect.exact_strides and boundary(function) is None,
         )
-        apart, usages = self._kept_apart(planned), self.usages(function, self.sample)
+        apart, usages = self.kept_apart(planned), self.usages(function, self.sample)
         inlined: dict[Atom, Binding] = {}
         for binding in function.bindings:
             if binding.op == CHUNKED:
@@ -285,7 +261,7 @@ class InductorRuntime(EagerRuntime):
         return replace(self.module.main, bindings=out.bindings, results=results)
 
 
-def _boundary(function: Function) -> int | None:
+def boundary(function: Function) -> int | None:
     return next((i for i, binding in enumerate(function.bindings) if binding.op == BOUNDARY), None)
 
 
@@ -302,7 +278,7 @@ def _merge_neighbours(groups: list[list[tuple[int, Binding]]]) -> list[list[tupl
         merged, rest = [], groups[::-1]
         while rest:
             merged.append(rest.pop())
-            if rest and rest[-1][-1][0] - merged[-1][0][0] <= FUSION_DISTANCE:
+            if rest and rest[-1][-1][0] - merged[-1][0][0] <= _FUSION_DISTANCE:
                 merged[-1] = merged[-1] + rest.pop()
         if len(merged) == len(groups):
             return merged

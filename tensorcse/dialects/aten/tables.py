@@ -7,7 +7,9 @@ def names(prefix: str, words: str) -> frozenset[str]:
     return frozenset(f"{prefix}.{name}" for name in words.split())
 
 
-BUILT_IN = ("aten.", "prims.")
+BUILT_IN = ("aten.", "prims.", "_inductor_test.")
+STORE = "_inductor_test.realize"
+"""A copy that makes Inductor store its operand, and costs nothing else."""
 
 VIEWS = names(
     "aten",
@@ -121,7 +123,7 @@ _UNTAGGED_POINTWISE = names(
     where zeros_like elu_backward gelu_backward hardswish_backward hardtanh_backward
     leaky_relu_backward native_dropout_backward sigmoid_backward silu_backward tanh_backward
     threshold_backward""",
-) | names("prims", "convert_element_type fma")
+) | {*names("prims", "convert_element_type fma"), STORE}
 
 
 def is_pointwise(schema: Schema) -> bool:
