@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import torch
 
 from tensorcse.cost import profiles
 from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.dialects.aten.early_gradients import with_early_gradients
 from tensorcse.errors import InputError
 from tensorcse.importers.fx_types import traced_sizes
 from tensorcse.ir.axes import CHUNKED
@@ -97,35 +98,48 @@ class TorchPlanning:
             return None
         need = runtime.unplanned_memory(original, sample)
         problem = Problem(with_private_reshapes(module), runtime, sample)
-        state, report = self._meet(Planner(problem, self.policy), need, runtime.margin)
+        state, report = self._meet([Planner(problem, self.policy)], need, runtime.margin)
         if state.moves:
             module.main = runtime.realize(state.planned())
         return report
 
     def plan_training(self, module: Module, passes: Function, report: Report) -> Function:
-        """Ranks use the shipped cost model, so that those on different machines agree."""
         sample = Sample(traced_sizes(module.main))
         runtime = self._runtime(module, sample)
         runtime.most_pieces = _MOST_TRAINING_PIECES
-        problem = Problem(passes, runtime, sample)
+        early = with_early_gradients(passes, runtime.dialect, sample)
+        problems = [Problem(each, runtime, sample) for each in (passes, early) if each]
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            problem.cost = profiles.default(runtime.name, runtime.device)
+            for problem in problems:  # so that ranks on different machines agree
+                problem.cost = profiles.default(runtime.name, runtime.device)
         need = runtime.unplanned_memory(passes, sample)
-        planner = TrainingPlanner(problem, self.policy)
-        state, report.memory = self._meet(planner, need, runtime.margin)
+        planners = [TrainingPlanner(problem, self.policy) for problem in problems]
+        state, report.memory = self._meet(planners, need, runtime.margin)
+        if state.problem is not problems[0]:
+            report.notes.append(
+                "The first gradients are made in the forward pass, and scaled later."
+            )
         regions = [b.origin for b in state.slots if b is not None and b.op == CHUNKED]
         if sums := sum(var not in region.cuts for region in regions for var in region.outputs):
             report.notes.append(f"{sums} sums are added up piece by piece, and round differently.")
         if self.detailed:
             report.details = details(
-                module.dialect, module.main, self._merges, State.initial(problem), state
+                module.dialect, module.main, self._merges, State.initial(problems[0]), state
             )
         return runtime.realize(state.planned())
 
-    def _meet(self, planner: Planner, need: int, margin: float) -> tuple[State, MemoryReport]:
+    def _meet(
+        self, planners: Sequence[Planner], need: int, margin: float
+    ) -> tuple[State, MemoryReport]:
+        """The planners are for programs with the same results, the original first."""
         assert self.budget is not None
         limit = None if self.budget.is_least else self.budget.in_bytes(need)
-        outcome = planner.least() if limit is None else planner.within(limit * margin, exact=True)
+        aim = (limit or 0) * margin
+        if planners[0].unplanned.predicted <= aim:
+            planners = planners[:1]
+        found = [each.within(aim, exact=True) if limit else each.least() for each in planners]
+        enough = max(aim, 1.02 * min(each.predicted for each in found))
+        outcome = min(found, key=lambda each: (max(each.predicted, enough), each.seconds))
         if limit is not None and outcome.predicted > limit:
             least = f"{show_bytes(outcome.predicted)} (predicted), which is used"
             self.warnings.append(outcome.shortfall(limit, least))

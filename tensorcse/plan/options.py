@@ -21,6 +21,7 @@ _LOOKAHEAD = 64  # kernels after the crowded slot at which a region may end
 _ENDS, _STARTS, _SEEDS = 8, 6, 3
 _SMALLEST_SHARE_OF_TARGET = 1 / 16  # smaller pieces would cost time and free next to nothing
 _FINER_TRIPS = 1 / 8  # of the most pieces; more than a target needs may suit the caches
+_FEWEST_FINER_TRIPS = 8
 _WORTH_FINER = 0.02  # of a region's time
 
 
@@ -181,7 +182,8 @@ def _chunking(
     timing = state.problem.timing
     whole = sum(timing.seconds(state.steps[member]) for member in region.members)
     seconds = timing.chunking(state, region)
-    while (trips := 2 * trips) <= runtime.most_pieces * _FINER_TRIPS:
+    finest = max(_FEWEST_FINER_TRIPS, runtime.most_pieces * _FINER_TRIPS)
+    while (trips := 2 * trips) <= min(runtime.most_pieces, finest):
         finer = replace(region, piece=math.ceil(units / trips) * step)
         if finer.piece < max(least, region.halo):
             break

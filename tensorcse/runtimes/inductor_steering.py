@@ -7,13 +7,12 @@ values that the plan stores, which holds their operands.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any
 
-import torch._inductor.test_operators  # noqa: F401 - registers _STORE
-from torch._inductor import custom_graph_pass
+import torch
+from torch._inductor import custom_graph_pass, lowering
 from torch._inductor.virtualized import V
 
 from tensorcse.dialects.aten import tables
@@ -27,14 +26,30 @@ from tensorcse.plan.state import State
 from tensorcse.runtimes.inductor import source_hash
 from tensorcse.runtimes.inductor_memory import InductorRuntime, boundary
 
-_STORE = f"{tables.STORE}.default"
+_STORE = f"{tables.STORED}.default"
+_LARGE = 1 << 16  # elements
 _SchedulerPass: Any = getattr(  # PyTorch 2.11 has one kind of pass for both
     custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass
 )
 
 
-class _FuseNeighboursOnly(_SchedulerPass):  # type: ignore[misc]
-    """No generated kernel is fused with one beyond a library call or a region."""
+_LIBRARY = torch.library.Library("tensorcse", "DEF")
+_LIBRARY.define("stored(Tensor self) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+_LIBRARY.impl("stored", torch.clone, "CompositeExplicitAutograd")
+
+
+@lowering.register_lowering(torch.ops.tensorcse.stored.default, type_promotion_kind=None)
+def _stored(value: Any) -> Any:
+    (copy := lowering.clone(value)).realize()
+    return copy
+
+
+class _KeepOrder(_SchedulerPass):  # type: ignore[misc]
+    """No generated kernel is fused with one beyond a library call or a region.
+
+    On a CPU, kernels in a row become one call, which frees nothing until it returns. It ends
+    wherever a large buffer is due to be freed.
+    """
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
         calls = accumulate(int(node.is_extern()) for node in nodes)
@@ -51,7 +66,16 @@ class _FuseNeighboursOnly(_SchedulerPass):  # type: ignore[misc]
             near = len({stretch.get(part.get_name()) for part in parts}) == 1
             return near and bool(stock(first, second, *args, **kwargs))
 
+        def frees_much() -> bool:
+            buffers = filter(None, map(V.graph.try_get_buffer, scheduler.buffer_names_to_free))
+            counts = (each.get_numel() for each in buffers if each.has_tensor_output())
+            return any(not count.is_number or count >= _LARGE for count in counts)
+
         scheduler.can_fuse = can_fuse
+        for device in {node.get_device() for node in nodes if not node.is_extern()}:
+            if device is not None and device.type == "cpu":
+                backend = scheduler.get_backend(device)
+                backend.ready_to_flush = lambda own=backend.ready_to_flush: own() or frees_much()
         return nodes
 
     def uuid(self) -> str:
@@ -61,7 +85,7 @@ class _FuseNeighboursOnly(_SchedulerPass):  # type: ignore[misc]
 OPTIONS = {
     "allow_buffer_reuse": False,  # it holds a freed buffer until one of that size is needed
     "reorder_for_peak_memory": False,  # it cannot see into a region
-    "_pre_fusion_custom_pass": _FuseNeighboursOnly(),
+    "_pre_fusion_custom_pass": _KeepOrder(),
 }
 
 
@@ -85,26 +109,28 @@ class SteeredRuntime(InductorRuntime):
         return super().needed_in_memory(function, usages) | marked
 
     def _with_stores(self, planned: Planned) -> Planned:
-        """Marks the formulas that the plan stores, where nothing else makes Inductor do so."""
-        usages = dict(planned.usages)
-        needed = self.needed_in_memory(planned.function, usages)
-        needed.update(var for binding in self.kept_apart(planned) for var in binding.defines())
+        """Marks the formulas to store. Inductor would give each view of one a copy of its own."""
+        function, usages = planned.function, dict(planned.usages)
+        needed, apart = self.needed_in_memory(function, usages), self.kept_apart(planned)
         bindings = []
-        for binding in planned.function.bindings:
-            is_stored = self.is_formula(binding) and usages[binding].holding is Holding.OWN
-            if is_stored and len(binding.results) == 1 and needed.isdisjoint(binding.defines()):
-                (result,) = binding.defines()
-                formula = replace(
-                    binding, results=[inner := Var(result.type, result.name, result.origin)]
-                )
-                usages[formula] = usages[binding]._replace(holding=Holding.FUSED)
-                bindings += [formula, Binding(_STORE, (inner,), [result], {})]
-                usages[bindings[-1]] = usages[binding]
+        for binding in function.bindings:
+            holding, results = usages[binding].holding, binding.defines()
+            is_stored = holding is Holding.OWN or (
+                holding is Holding.FUSED and results[0] in needed
+            )
+            if (
+                is_stored
+                and self.is_formula(binding)
+                and len(results) == 1
+                and binding not in apart
+            ):
+                inner = Var(results[0].type, results[0].name, results[0].origin)
+                formula = replace(binding, results=[inner])
+                bindings += [formula, store := Binding(_STORE, (inner,), [*results], {})]
+                usages |= {formula: Usage(Holding.FUSED), store: Usage()}
             else:
                 bindings.append(binding)
-        return replace(
-            planned, function=replace(planned.function, bindings=bindings), usages=usages
-        )
+        return replace(planned, function=replace(function, bindings=bindings), usages=usages)
 
     def kept_apart(self, planned: Planned) -> frozenset[Binding]:
         """Only a copy with no library call between it and its original could be fused with that."""
@@ -120,30 +146,17 @@ class SteeredRuntime(InductorRuntime):
     def peak(self, function: Function) -> int:
         state = State.initial(Problem(function, self, self.sample))
         if boundary(function) is not None:
-            self._hold_relaid_weights(state)
-        return int(max(_peaks_of_calls(state, self.is_generated), default=0))
+            self._hold_relaid_inputs(state)
+        return state.peak
 
-    def _hold_relaid_weights(self, state: State) -> None:
-        """The channels-last copy of a convolution's weight is saved for the backward pass."""
+    def _hold_relaid_inputs(self, state: State) -> None:
+        """The channels-last copies of the caller's weights and images are what gets saved."""
         members = (m for b in filter(None, state.slots) for m in members_of(b))
-        weights = {m.operands[1] for m in members if operator_name(m) in tables.CONVOLUTIONS}
-        for weight in filter(None, weights & {*state.problem.function.params}):
-            if math.prod(self.sample.shape(weight)[2:]) > 1 and (uses := state.users.get(weight)):
-                state.live[uses[0] : uses[-1] + 1] += self.sample.nbytes(weight)
-                state.held[uses[0] : uses[-1]] += self.sample.nbytes(weight)
-
-
-def _peaks_of_calls(state: State, is_generated: Callable[[Binding], bool]) -> Iterator[float]:
-    """Generated kernels in a row are one call on a CPU, and nothing is freed within it."""
-    kernels = [
-        slot
-        for slot, binding in enumerate(state.slots)
-        if binding is not None and state.steps[binding].usage.holding is Holding.OWN
-    ]
-    for generated, run in groupby(kernels, lambda slot: is_generated(state.binding(slot))):
-        slots = list(run)
-        yield from state.live[slots]
-        if generated and len(slots) > 1:
-            made = state.buffers_of(v for slot in slots for v in state.binding(slot).defines())
-            stored = sum(buffer.nbytes for buffer in made if state.ends[buffer] > slots[-1])
-            yield (state.held[slots[0] - 1] if slots[0] else 0) + stored
+        convolutions = (m for m in members if operator_name(m) in tables.CONVOLUTIONS)
+        read = {atom for each in convolutions for atom in each.operands[:2] if atom}
+        for atom in read.intersection(state.problem.function.params):
+            _, channels, *extents = self.sample.shape(atom)
+            is_copied = len(extents) == 2 and min(channels, math.prod(extents)) > 1
+            if is_copied and self.is_contiguous(atom):
+                uses = state.users[atom]
+                state.live[min(uses) : max(uses) + 1] += self.sample.nbytes(atom)

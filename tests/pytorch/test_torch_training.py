@@ -53,7 +53,7 @@ def test_logits_and_their_gradient_never_exist_whole(backend, layers):
     assert_like_eager(model, function, x)
     assert measured(model, function, x) <= 0.7 * logits
     assert 0.5 < measured(model, function, x) / reports[0].memory.optimized < 1.05
-    assert "piece by piece" in reports[0].notes[0]
+    assert "piece by piece" in reports[0].notes[-1]
 
 
 def test_fifty_steps_follow_the_loss_curve():
@@ -184,3 +184,58 @@ def test_random_layers_give_eager_gradients(seed):
         }
         function, _ = compiled(model, options=options)
         assert_like_eager(model, function, torch.randn(23, 12, 8).double(), tolerance=1e-10)
+
+
+EARLY = "The first gradients are made in the forward pass, and scaled later."
+
+
+@pytest.mark.parametrize("backend", ["tensorcse_eager", "tensorcse"])
+def test_the_logits_are_differentiated_at_once_and_scaled_later(backend):
+    model, x = LanguageModel(1), tokens()
+    function, reports = planned(model, "50%", backend)
+    want = gradients(model, lambda x: model(x) * -0.37, x)
+    for got, expected in zip(gradients(model, lambda x: function(x) * -0.37, x), want, strict=True):
+        assert (got - expected).norm() <= 2e-5 * expected.norm()
+    assert EARLY in reports[0].notes
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-5, 1e-5)
+
+
+class Shifted(Clipped):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 1e-4
+
+
+@pytest.mark.parametrize(
+    "change", [Clipped.apply, Shifted.apply, lambda logits: logits.half().float()]
+)
+def test_gradients_that_do_not_scale_wait_for_the_backward_pass(change):
+    head, x, labels = nn.Linear(16, 2000), torch.randn(1024, 16), torch.randint(2000, (1024,))
+
+    def loss(x):
+        return nn.functional.cross_entropy(change(head(x)), labels)
+
+    function, reports = planned(loss, "50%")
+    want = gradients(head, lambda x: loss(x) * 300, x)
+    for got, expected in zip(gradients(head, lambda x: function(x) * 300, x), want, strict=True):
+        assert (got - expected).norm() <= 2e-5 * expected.norm()
+    assert EARLY not in reports[0].notes
+
+
+def test_inductors_copy_of_the_image_is_predicted():
+    layers = [nn.Conv2d(8, 8, 3, padding=1) for _ in range(2)]
+    model = nn.Sequential(
+        *layers, nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(0), nn.Linear(32, 1)
+    )
+    (function, reports), x = planned(model, "1GiB", "tensorcse"), torch.randn(4, 8, 128, 128)
+    assert_like_eager(model, function, x, tolerance=1e-3)
+    assert measured(model, function, x) <= 1.03 * reports[0].memory.optimized

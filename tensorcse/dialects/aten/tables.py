@@ -7,9 +7,9 @@ def names(prefix: str, words: str) -> frozenset[str]:
     return frozenset(f"{prefix}.{name}" for name in words.split())
 
 
-BUILT_IN = ("aten.", "prims.", "_inductor_test.")
-STORE = "_inductor_test.realize"
-"""A copy that makes Inductor store its operand, and costs nothing else."""
+BUILT_IN = ("aten.", "prims.", "tensorcse.")
+STORED = "tensorcse.stored"
+"""A copy that Inductor puts in memory, with the formula of its operand fused into it."""
 
 VIEWS = names(
     "aten",
@@ -123,7 +123,7 @@ _UNTAGGED_POINTWISE = names(
     where zeros_like elu_backward gelu_backward hardswish_backward hardtanh_backward
     leaky_relu_backward native_dropout_backward sigmoid_backward silu_backward tanh_backward
     threshold_backward""",
-) | {*names("prims", "convert_element_type fma"), STORE}
+) | {*names("prims", "convert_element_type fma"), STORED}
 
 
 def is_pointwise(schema: Schema) -> bool:

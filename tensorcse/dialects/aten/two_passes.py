@@ -116,14 +116,9 @@ class TwoPasses:
             is_number = all(var.type.layout == layouts.NUMBER for var in binding.defines())
             held.update(binding.defines() if is_number or not self._may_repeat(binding) else ())
         outputs = self._main.results[: self._outputs]
-        needed, wanted = set(), held | set(self._sources(outputs))
-        for binding in reversed(self._forward):
-            if not self._may_repeat(binding) or not wanted.isdisjoint(binding.defines()):
-                needed.add(binding)
-                wanted.update(self._sources(binding.uses()))
         self._written: list[Binding] = []
         self._values: dict[Atom, Atom] = {}
-        for binding in filter(needed.__contains__, self._forward):
+        for binding in self._forward_order(set(self._sources(outputs)), held):
             self._write(binding)
         results = self._returned(outputs)
         self._written.append(Binding(BOUNDARY, tuple(results), [*self._gradients]))
@@ -135,6 +130,24 @@ class TwoPasses:
         results += [*self._returned(gradients), *self._gradients]
         params = [param for param in self._main.params if param not in self._late]
         return Function(params, self._written, results)
+
+    def _forward_order(self, outputs: set[Atom], held: set[Atom]) -> list[Binding]:
+        """What is made only to be saved comes right after its operands, which can then be freed."""
+        essential, needed = self._needed(outputs), self._needed(outputs | held)
+        places: dict[Binding, int] = {}
+        for index, binding in enumerate(filter(needed.__contains__, self._forward)):
+            makers = (self._makers.get(atom) for atom in self._sources(binding.uses()))
+            ready = max((places[maker] for maker in makers if maker), default=index)
+            places[binding] = index if binding in essential else ready
+        return sorted(places, key=places.__getitem__)
+
+    def _needed(self, values: set[Atom]) -> set[Binding]:
+        needed, wanted = set(), set(values)
+        for binding in reversed(self._forward):
+            if not self._may_repeat(binding) or not wanted.isdisjoint(binding.defines()):
+                needed.add(binding)
+                wanted.update(self._sources(binding.uses()))
+        return needed
 
     def _returned(self, atoms: list[Atom]) -> list[Atom]:
         values = {atom: self._value(atom) for atom in dict.fromkeys(atoms)}
