@@ -39,7 +39,7 @@ _TERMS = ("self", "other", "src", "tensors", "value")
 
 
 def with_early_gradients(passes: Function, dialect: AtenDialect, sample: Sample) -> Function | None:
-    """None unless the one gradient is a scalar, and all up to the end of the wide part is linear."""
+    """None unless the one gradient is a scalar, and the backward pass is linear so far."""
     place = next(i for i, binding in enumerate(passes.bindings) if binding.op == BOUNDARY)
     forward, (boundary, *backward) = passes.bindings[:place], passes.bindings[place:]
     if [(var.type.shape, var.type.dtype in _FULL_RANGE) for var in boundary.defines()] != [((), 1)]:

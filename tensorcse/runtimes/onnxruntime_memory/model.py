@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import replace
 
 from tensorcse.dialects.onnx import OnnxDialect
 from tensorcse.dialects.onnx.loops import LOOPS_CARRY_SEQUENCES
@@ -18,7 +19,7 @@ from tensorcse.runtimes.onnxruntime_memory.code_paths import code_paths
 from tensorcse.runtimes.onnxruntime_memory.fusions import find_fusions
 from tensorcse.runtimes.onnxruntime_memory.graph import Graph
 from tensorcse.runtimes.onnxruntime_memory.kernels import folded_bindings, usages_of
-from tensorcse.runtimes.onnxruntime_memory.order import run_order
+from tensorcse.runtimes.onnxruntime_memory.order import file_order, run_order
 
 
 class OnnxRuntimeModel(Runtime):
@@ -46,7 +47,12 @@ class OnnxRuntimeModel(Runtime):
         return usages
 
     def working_memory(self, planned: Planned, sample: Sample) -> int:
-        """For the function as tensorcse exports it, annotations included."""
+        """For the function as tensorcse exports it, annotations included.
+
+        A depth-first walk cannot follow every order, so this goes by the one that it takes.
+        """
+        written = replace(planned.function, bindings=file_order(planned.function.bindings))
+        planned = replace(planned, function=replace(written, bindings=self.order(written)))
         return self._memory(planned, sample, self._as_exported(planned.function, sample))
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
