@@ -124,7 +124,8 @@ def main() -> None:
         path.write_text(json.dumps(dict(found)))
     cases = {name: rebuild.trials_from(data) for name, data in json.loads(path.read_text()).items()}
     model = profiles.cost_model(args.runtime, "cpu")
-    models = {model.source: model, "roofline": model.roofline}
+    models = {"shipped": profiles.default(args.runtime, "cpu"), model.source: model}
+    models["roofline"] = model.roofline
     if args.ablation:
         models |= {f"without {g}": rebuild.fit(args.runtime, without=(g,)) for g in features.GROUPS}
     scores = {key: [score(m, whole) for whole, *_ in cases.values()] for key, m in models.items()}

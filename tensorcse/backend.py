@@ -21,7 +21,7 @@ from tensorcse.runtimes.inductor_memory import InductorRuntime
 from tensorcse.runtimes.partitioning import Passes
 from tensorcse.torch_planning import TorchPlanning
 
-_PLANNING = ("memory_budget", "policy", "capture")
+PLANNING_OPTIONS = ("memory_budget", "policy", "capture")
 
 
 def inductor_backend(
@@ -113,7 +113,9 @@ class _Optimizer:
         steered = options.get("memory_budget") is not None
         inductor_model = inductor_steering.SteeredRuntime if steered else InductorRuntime
         model = inductor_model if runtime == "inductor" else EagerRuntime
-        self.planning = TorchPlanning(model, *(options.pop(name, None) for name in _PLANNING))
+        self.planning = TorchPlanning(
+            model, *(options.pop(name, None) for name in PLANNING_OPTIONS)
+        )
         self.planning.detailed = report is not None
         self._reports: list[Report] = []
         self.partition = None if self.planning.budget is None else self._partition

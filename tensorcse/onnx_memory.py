@@ -20,6 +20,7 @@ from tensorcse.ir.program import Function, Module
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.onnx_planning import (
     OnnxProblem,
+    default_shapes,
     keep_apart,
     nominal_shapes,
     sample_of,
@@ -122,10 +123,8 @@ class MemoryJob:
             return None
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        defaults = self._module.origin.defaults.items()
-        shapes = {param.name: const.type.static_shape or () for param, const in defaults}
         arrays = {n: v.shape for n, v in (self._feeds or {}).items() if isinstance(v, np.ndarray)}
-        shapes |= arrays
+        shapes = default_shapes(self._module) | arrays
         needed = {param.name for param, _ in input_sizes(self._module).values()}
         return {name: shape for name, shape in shapes.items() if name in needed or name in arrays}
 

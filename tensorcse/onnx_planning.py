@@ -39,6 +39,11 @@ def sample_of(module: Module, shapes: Shapes) -> Sample:
     return Sample({f: shapes[param.name][axis] for f, (param, axis) in input_sizes(module).items()})
 
 
+def default_shapes(module: Module) -> dict[str, tuple[int, ...]]:
+    """Of the inputs that a caller may leave out."""
+    return {p.name: const.type.static_shape or () for p, const in module.origin.defaults.items()}
+
+
 def nominal_shapes(module: Module) -> dict[str, tuple[int, ...]]:
     """A guess, for inputs whose sizes nobody has given."""
     return {

@@ -121,7 +121,7 @@ def test_an_input_shape_is_checked_and_not_frozen(succeed, shape):
         ("in.onnx out.onnx --input-shape x:1,32 --input-shape x:2,32", "two shapes"),
         ("in.onnx out.onnx --input-shape z:1,32", "no input 'z'"),
         ("in.onnx out.onnx --input-shape x:1,31", "takes [n,32]"),
-        ("in.onnx out.onnx --input-shape x:999999999999999999,32 --check", "fit in memory"),
+        ("in.onnx out.onnx --input-shape x:999999999999999999,32 --check", "too many to invent"),
         ("in.onnx out.onnx --inputs none.npz", "none.npz: cannot be read"),
         ("in.onnx out.onnx --inputs in.onnx", "not an .npz file"),
     ],

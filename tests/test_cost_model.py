@@ -179,3 +179,19 @@ def test_a_damaged_profile_is_named(folder, change):
 
 def test_an_unmeasured_device_uses_the_roofline():
     assert profiles.cost_model("inductor", "xpu").source == "roofline"
+
+
+def test_a_profile_of_format_version_1_opens(tmp_path, monkeypatch):
+    doubling = {"widths": [23, 1], "weights": [0] * 25 + [0.6931]}
+    stored = {
+        "format": "tensorcse profile",
+        "version": 1,
+        "threads": 2,
+        "roofline": {"flops_per_second": 1e9, "bytes_per_second": 1e9, "launch_seconds": 1e-6},
+        "words": ["MatMul"],
+        "networks": dict.fromkeys(["product", "convolution", "other"], doubling),
+    }
+    (tmp_path / "onnxruntime-cpu.json").write_text(json.dumps(stored))
+    monkeypatch.setenv("TENSORCSE_PROFILES", str(tmp_path))
+    seconds = profiles.cost_model("onnxruntime", "cpu").seconds([Kernel(("MatMul",), 1e9)])
+    assert seconds == pytest.approx([2], rel=1e-3)

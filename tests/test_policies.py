@@ -1,5 +1,6 @@
 """Every policy on the one decision process."""
 
+import json
 import random
 
 import pytest
@@ -102,3 +103,10 @@ def test_a_damaged_policy_is_named(tmp_path):
     (path := tmp_path / "p.json").write_text('{"format": "tensorcse policy", "version": 1}')
     with pytest.raises(tensorcse.InputError, match=r"p\.json: the policy is damaged"):
         tensorcse.optimize(attention(), policy=path)
+
+
+def test_a_policy_of_format_version_1_opens(tmp_path):
+    moves, slots = ({"widths": [n, 1], "weights": [0.5] * (n + 3)} for n in (14, 12))
+    stored = {"format": "tensorcse policy", "version": 1, "moves": moves, "slots": slots}
+    (tmp_path / "policy.json").write_text(json.dumps(stored))
+    assert find_policy(tmp_path / "policy.json").weights.to_data()["moves"]["weights"] == [0.5] * 17

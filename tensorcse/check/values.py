@@ -17,6 +17,8 @@ from tensorcse.errors import InputError
 from tensorcse.ir.constants import Array
 from tensorcse.report.text import show_shapes
 
+MAX_INVENTED_ELEMENTS = 1 << 31
+
 _MASK = re.compile(r"mask", re.IGNORECASE)
 _LENGTHS = re.compile(r"len(gth)?s?($|[^a-z])", re.IGNORECASE)
 _MAX_SETTING_ELEMENTS = 4
@@ -66,6 +68,11 @@ def invent_values(
             values = rng.integers(low, high, shape)
         return np.asarray(values).astype(spec.dtype)
 
+    if sum(map(math.prod, shapes.values())) > MAX_INVENTED_ELEMENTS:
+        raise InputError(
+            f"inputs of {show_shapes(shapes)} have more than {MAX_INVENTED_ELEMENTS:,} elements, "
+            "too many to invent; pass real ones with --inputs"
+        )
     try:
         return {
             spec.name: [invent(spec) for _ in range(_SEQUENCE_ITEMS)]

@@ -41,6 +41,10 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(str(error), OVER_BUDGET)
     except TensorcseError as error:
         return _fail(str(error), CHECK_FAILED if isinstance(error, CheckError) else BAD_INPUT)
+    except MemoryError:
+        return _fail("this machine has too little memory for that", BAD_INPUT)
+    except OSError as error:  # of a temporary file; the user's own have better messages
+        return _fail(f"{error.filename or 'a temporary file'}: {error.strerror}", BAD_INPUT)
     except click.Abort:
         return _fail("interrupted", INTERRUPTED)
 

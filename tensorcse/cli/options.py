@@ -12,7 +12,11 @@ from tensorcse.plan.policies import DEFAULT, NAMES
 
 # The file layer words the errors, so click is not asked to look at the files.
 FILE = click.Path(path_type=Path, readable=False)
-_SIZES = re.compile(r"\s*(\d{1,18}(\s*[,x]\s*\d{1,18})*)?\s*", re.ASCII | re.IGNORECASE)
+_SHAPE = re.compile(
+    r"(?:(?P<name>.*)[:=])?\s*+[(\[]?\s*+(?P<sizes>(?:[0-9]{1,18}\s*+(?:[,xX\xd7]\s*+|(?![0-9])))*+)"
+    r"[)\]]?\s*+",
+    re.DOTALL,
+)
 
 
 def _parse_shapes(
@@ -20,12 +24,11 @@ def _parse_shapes(
 ) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for value in values:
-        name, colon, sizes = value.rpartition(":")
-        if not _SIZES.fullmatch(sizes) or not (colon or sizes):
+        if not value.strip() or (match := _SHAPE.fullmatch(value)) is None:
             raise click.BadParameter(f"{value!r} is not like name:1,3,224,224 or name:1x3x224x224")
-        if name in shapes:
+        if (name := match["name"] or "") in shapes:
             raise click.BadParameter(f"{name or 'the input'!r} has two shapes")
-        shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
+        shapes[name] = tuple(map(int, re.findall(r"\d+", match["sizes"])))
     return shapes
 
 

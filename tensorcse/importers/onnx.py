@@ -7,7 +7,7 @@ import math
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -20,6 +20,7 @@ from tensorcse.ir.constants import NUMPY_DTYPES, Const
 from tensorcse.ir.program import CALLEE, Atom, Binding, Body, Function, Module, Var
 from tensorcse.ir.types import Type
 from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.onnx_files.tensors import MAX_NODES, TOO_MANY_NODES
 
 MAX_NESTING = 64
 """How deep subgraphs and calls of local functions may be nested."""
@@ -46,6 +47,14 @@ class OnnxOrigin:
     pinned: list[str]
 
 
+class _Callee(NamedTuple):
+    """What a call adds to the nesting and to the nodes."""
+
+    function: Function
+    depth: int
+    nodes: int
+
+
 def import_onnx(model: OnnxModel) -> Module:
     return _Importer(model).module()
 
@@ -69,8 +78,8 @@ class _Importer:
         self._definitions = {
             (f.domain, f.name, f.overload): f for f in proto.functions if not has_kernel(f)
         }
-        self._functions: dict[tuple[str, str, str], tuple[Function, int] | None] = {}
-        self._depth = self._deepest = 0
+        self._functions: dict[tuple[str, str, str], _Callee | None] = {}
+        self._depth = self._deepest = self._nodes = 0
 
     def module(self) -> Module:
         proto = self._model.proto
@@ -127,6 +136,7 @@ class _Importer:
     def _bindings(
         self, nodes: Sequence[NodeProto], annotations: Iterable[onnx.ValueInfoProto], scope: _Scope
     ) -> list[Binding]:
+        self._count(len(nodes))
         notes = {value.name: value for value in annotations}
         bindings = []
         for node in _in_order(nodes):
@@ -193,16 +203,24 @@ class _Importer:
         if key not in self._functions:
             self._functions[key] = None
             outer_deepest, self._deepest = self._deepest, self._depth
+            outer_nodes = self._nodes
             self._enter(1)
             function = self._read_function(self._definitions[key])
             self._depth -= 1
-            self._functions[key] = function, self._deepest - self._depth
-            self._deepest = max(self._deepest, outer_deepest)
-        if (entry := self._functions[key]) is None:
+            depth, nodes = self._deepest - self._depth, self._nodes - outer_nodes
+            self._functions[key] = _Callee(function, depth, nodes)
+            self._deepest, self._nodes = max(self._deepest, outer_deepest), outer_nodes
+        if (callee := self._functions[key]) is None:
             raise InputError(f"function {key[1]!r} calls itself")
-        self._enter(entry[1])
-        self._depth -= entry[1]
-        return entry[0]
+        self._enter(callee.depth)
+        self._depth -= callee.depth
+        self._count(callee.nodes)
+        return callee.function
+
+    def _count(self, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > MAX_NODES:
+            raise InputError(f"the model {TOO_MANY_NODES}")
 
     def _read_function(self, proto: FunctionProto) -> Function:
         params = [Var(name=name) for name in proto.input]

@@ -1,4 +1,4 @@
-"""Text to a module. docs/ir.md has the syntax."""
+"""Text to a module. docs/internals/ir.md has the syntax."""
 
 from __future__ import annotations
 

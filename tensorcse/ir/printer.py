@@ -1,4 +1,4 @@
-"""A module as text. docs/ir.md has the syntax."""
+"""A module as text. docs/internals/ir.md has the syntax."""
 
 from __future__ import annotations
 

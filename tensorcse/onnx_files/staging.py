@@ -26,6 +26,8 @@ def require_target(path: Path, data_files: Iterable[Path]) -> None:
     with reporting(path):
         if not path.parent.is_dir():
             raise InputError(f"{path}: cannot be written: its folder does not exist")
+        if not os.access(path.parent, os.W_OK):
+            raise InputError(f"{path}: cannot be written: its folder is read-only")
         if not path.exists():
             return
         if not path.is_file():

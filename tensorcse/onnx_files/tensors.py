@@ -11,6 +11,10 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensor
 LARGE_BYTES = 1024
 """Smaller tensors always live in the protobuf, where shape inference can read them."""
 
+MAX_NODES = 1_000_000
+"""In all graphs together, where a local function counts at each call, as runtimes expand it."""
+TOO_MANY_NODES = f"has more than {MAX_NODES:,} nodes, with each call of a function counted in full"
+
 _BITS = {TensorProto.FLOAT: 32, TensorProto.DOUBLE: 64, TensorProto.BOOL: 8} | {
     number: int(digits[0])
     for name, number in TensorProto.DataType.items()

@@ -8,10 +8,12 @@ from typing import BinaryIO, NamedTuple
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
-from tensorcse.onnx_files.tensors import LARGE_BYTES
+from tensorcse.errors import InputError
+from tensorcse.onnx_files.tensors import LARGE_BYTES, MAX_NODES, TOO_MANY_NODES
 
 GRAPH = ModelProto.GRAPH_FIELD_NUMBER
 INITIALIZER = GraphProto.INITIALIZER_FIELD_NUMBER
+NODE = GraphProto.NODE_FIELD_NUMBER
 RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
 
 _VARINT, _DELIMITED = 0, 2
@@ -72,7 +74,7 @@ def _rewrite(file: BinaryIO, message: Span, number: int, new: Callable[[Span], b
 
 def _find(file: BinaryIO, message: Span, number: int) -> Iterator[tuple[int, Span]]:
     """The start and the contents of each length-delimited field with this number."""
-    start, end = message.offset, sum(message)
+    start, end, nodes = message.offset, sum(message), 0
     while start < end:
         file.seek(start)
         head = file.read(2 * _MAX_VARINT_BYTES)
@@ -90,6 +92,9 @@ def _find(file: BinaryIO, message: Span, number: int) -> Iterator[tuple[int, Spa
             raise DecodeError
         if start + used + length > end:
             raise CutOffError
+        nodes += number == INITIALIZER and tag == NODE << 3 | _DELIMITED
+        if nodes > MAX_NODES:  # before protobuf spends memory on them
+            raise InputError(TOO_MANY_NODES)
         if tag == number << 3 | _DELIMITED:
             yield start, Span(start + used, length)
         start += used + length

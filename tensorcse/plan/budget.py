@@ -30,7 +30,7 @@ class Budget:
         """Text with a unit, or in Python an int of bytes."""
         if isinstance(value, int) and not isinstance(value, bool):
             value = f"{value}B"
-        text = value.strip().lower() if isinstance(value, str) else ""
+        text = " ".join(value.lower().split()) if isinstance(value, str) else ""
         if text == "min":
             return Budget()
         if (match := _AMOUNT.fullmatch(text)) is None:

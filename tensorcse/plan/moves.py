@@ -34,9 +34,8 @@ class Chunk:
         return Chunk(labels, region.axis, region.piece)
 
     def apply(self, state: State) -> State:
-        last = next(
-            (b for b in state.slots if b and state.steps[b].label == self.members[-1]), None
-        )
+        labelled = (b for b in state.slots if b and state.steps[b].label in self.members[-1:])
+        last = next(labelled, None)
         results = last.defines() if last else []
         if len(results) != 1 or not 0 <= self.axis < len(results[0].type.shape or ()):
             raise InputError(_MISFIT)

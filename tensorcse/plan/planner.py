@@ -17,7 +17,6 @@ from tensorcse.plan.state import State
 from tensorcse.report import MemoryReport
 from tensorcse.report.text import show_bytes, show_shape
 
-_OPENINGS_FINISHED = 1  # by a policy other than the heuristic, which tries them all
 _RUNG, _MAX_RUNGS, _LOWEST_RUNG = 0.85, 8, 30  # each target is this share of the one before
 
 
@@ -159,9 +158,8 @@ class Planner:
             scouted = self._scout(rung)
             states = [end.state for end in scouted]
             if not isinstance(self._policy, Heuristic):
-                tasks = [end.task for end in scouted[:_OPENINGS_FINISHED]]
-                own = [self._policy.finish(task.first()).state for task in tasks]
-                states = own + states * self._policy.guarded
+                own = self._policy.finish(scouted[0].task.first()).state
+                states = [own, *states * self._policy.guarded]
             self._rungs[rung] = sorted(states, key=lambda state: state.extra_seconds)
         return self._rungs[rung]
 

@@ -11,6 +11,8 @@ from tensorcse.ir import sizes
 from tensorcse.ir.program import Atom
 from tensorcse.ir.sizes import Factor, Size
 
+_MOST_ELEMENTS = 1 << 62  # no runtime has more, and sums of such sizes stay within a float
+
 
 class Sample:
     """A number for each size symbol. A size that depends on any other symbol counts as one."""
@@ -29,7 +31,10 @@ class Sample:
         return self._sizes[size]
 
     def shape(self, atom: Atom) -> tuple[int, ...]:
-        return tuple(map(self.size, atom.type.shape or ()))
+        shape = tuple(map(self.size, atom.type.shape or ()))
+        if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+            return _MOST_ELEMENTS, *[1] * (len(shape) - 1)
+        return shape
 
     def nbytes(self, atom: Atom) -> int:
         """As a dense tensor; zero where its type is not known."""

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tensorcse.documents import Format
 from tensorcse.ir.program import Atom, Function
-from tensorcse.plan.moves import Chunk, Move, Reserve, Schedule
+from tensorcse.plan.moves import Move
 from tensorcse.plan.policies import NAMES, find_policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.state import State
 
 FORMAT = Format("plan", 1, "--save-plan writes one")
+_MOVES = {kind.__name__.lower(): kind for kind in get_args(Move)}
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,14 @@ def _plan(data: dict[str, Any]) -> Plan:
 
 
 def _move(data: dict[str, Any]) -> Move:
-    if data["move"] == "schedule":
-        return Schedule(_all(str, data["order"]))
-    if data["move"] == "reserve":
-        return Reserve(*_all(int, [data["nbytes"]]))
-    if data["move"] != "chunk" or not data["members"]:
-        raise ValueError(data["move"])
-    return Chunk(_all(str, data["members"]), *_all(int, [data["axis"], data["piece"]]))
+    """Each field of a move is a number or a tuple of labels."""
+    kind = _MOVES[data["move"]]
+    values = (
+        _all(int, [data[field.name]])[0] if field.type == "int" else _all(str, data[field.name])
+        for field in fields(kind)
+    )
+    move: Move = kind(*values)
+    return move
 
 
 def _all(kind: type, values: object) -> tuple[Any, ...]:

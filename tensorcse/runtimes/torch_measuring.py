@@ -56,9 +56,9 @@ def compiled_apart(function: Callable[..., Any], backend: str, options: Mapping[
     return torch.compile(function, backend=backend, dynamic=False, options=dict(options) or None)
 
 
-def for_inductor(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A backend's options without our own, and with a mode spelled out."""
-    rest = {k: v for k, v in options.items() if k not in ("mode", "policy", "capture")}
+def with_mode_spelled_out(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's own backend takes no mode among its options."""
+    rest = {name: value for name, value in options.items() if name != "mode"}
     return {**torch._inductor.list_mode_options(options.get("mode", "default")), **rest}
 
 

@@ -20,7 +20,7 @@ from tensorcse.onnx_budget import NOISE_SHARE
 from tensorcse.onnx_files import reading
 from tensorcse.onnx_files.staging import require_target
 from tensorcse.onnx_memory import plan_marks
-from tensorcse.onnx_planning import OnnxProblem, sample_of
+from tensorcse.onnx_planning import OnnxProblem, default_shapes, sample_of
 from tensorcse.passes.lifting import lift, snapshot
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan import no_harm, stored
@@ -145,27 +145,25 @@ class _Job:
         lift(module := import_named(self.model.copy(), self._source))
         original, device = snapshot(module.main), self._wishes.setting.device
         simplify(module)
-        shapes = {
-            p.name: c.type.static_shape or () for p, c in module.origin.defaults.items()
-        } | shapes
+        shapes = default_shapes(module) | shapes
         runtime = OnnxRuntime(module, None, device)
         need = runtime.unplanned_memory(
             no_harm.as_run(original, runtime), sample_of(module, shapes)
         )
         return OnnxProblem(module, shapes, feeds, device), need
 
-    def _tuner(self, feeds: Feeds, bench: Bench, where: str = "") -> Tuner:
-        problem, self._predicted = self._problem(_shapes(feeds), feeds)
-        return Tuner(problem, feeds, bench, lambda step: self._on_step(step + where))
+    def _tuner(self, feeds: Feeds, bench: Bench, where: str = "") -> tuple[Tuner, int]:
+        problem, need = self._problem(_shapes(feeds), feeds)
+        return Tuner(problem, feeds, bench, lambda step: self._on_step(step + where)), need
 
     def _start(self, feeds: Feeds, bench: Bench, repeats: int) -> tuple[Tuner, Point | None, int]:
-        tuner = self._tuner(feeds, bench)
+        tuner, predicted = self._tuner(feeds, bench)
         if (original := tuner.original(self.model, repeats)) is not None:
             return tuner, original, original.working_memory_bytes
         if self._wishes.cluster is None and self._wishes.setting.device == "cpu":
             with runnable(self.model, self._source) as path:
                 tuner.loaded = measuring.loaded_memory(path)
-        return tuner, None, self._predicted
+        return tuner, None, predicted
 
     def _largest(
         self, dimension: Dimension, limit: int, bench: Bench, loaded: int | None, own: int | None
@@ -184,7 +182,7 @@ class _Job:
         def run(size: int, aim: float, *, planned: bool) -> float:
             if size == dimension.given and own is not None and not planned:
                 return own
-            tuner = self._tuner(dimension.feeds(size), bench, f" at {name} = {size:,}")
+            tuner, _ = self._tuner(dimension.feeds(size), bench, f" at {name} = {size:,}")
             tuner.loaded, tuners[size] = loaded, tuner
             try:
                 point = tuner.try_within(aim) if planned else tuner.original(self.model)
@@ -203,10 +201,8 @@ class _Job:
         self, ranked: list[Moves], feeds: Feeds, *, original_fits: bool
     ) -> tuple[Moves, Report | None]:
         """By replaying the plan, which also checks the outputs."""
-        wishes, fingerprint = (
-            self._wishes,
-            stored.fingerprint(import_named(self.model.copy(), self._source).main),
-        )
+        wishes = self._wishes
+        fingerprint = stored.fingerprint(import_named(self.model.copy(), self._source).main)
         failures: list[CheckError] = []
         with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
             for moves in ranked:

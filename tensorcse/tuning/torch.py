@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensorcse.backend import PLANNING_OPTIONS
 from tensorcse.errors import BudgetError, InputError
 from tensorcse.plan import no_harm
 from tensorcse.plan.budget import Budget
@@ -140,9 +141,9 @@ class TorchTuner:
                 function, self._backend, {**options, "report": reports.append}
             )
         elif baseline := BASELINES[self._backend]:
-            function = torch_measuring.compiled_apart(
-                function, baseline, torch_measuring.for_inductor(self._options)
-            )
+            theirs = {k: v for k, v in self._options.items() if k not in PLANNING_OPTIONS}
+            options = torch_measuring.with_mode_spelled_out(theirs)
+            function = torch_measuring.compiled_apart(function, baseline, options)
         step = partial(self._step, function)
         try:
             with warnings.catch_warnings():

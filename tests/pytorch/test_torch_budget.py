@@ -172,3 +172,17 @@ def test_sharing_does_no_harm_without_a_budget(backend):
     assert_same(planned(*inputs), function(*inputs))
     assert peak_mib(lambda: planned(*inputs)) <= peak_mib(lambda: function(*inputs)) + 32.1
     assert sum(reports[0].after.values()) < sum(reports[0].before.values())
+
+
+def test_inductor_does_not_make_every_layers_mask_at_once():
+    weights = [torch.randn(1024, 8) / 32 for _ in range(4)]
+
+    def layers(x, keep):
+        for index, weight in enumerate(weights):
+            x = x + (keep[:, None] * keep + index) @ (weight + x)
+        return x
+
+    inputs = torch.randn(1024, 8), torch.rand(1024) / 9
+    planned, reports = budgeted(layers, "tensorcse", "5MiB")
+    torch.testing.assert_close(planned(*inputs), layers(*inputs), rtol=1e-3, atol=0.1)
+    assert peak_mib(lambda: planned(*inputs)) * MIB <= 1.02 * reports[0].memory.optimized <= 5 * MIB

@@ -34,9 +34,10 @@ def infer(node: Node, schema: onnx.defs.OpSchema | None) -> Sequence[Type]:
 
 
 def _possible(type: Type) -> Type:
-    """A negative size means that the operator fails, which is for the runtime to say."""
+    """A size outside int64's range of counts means a failure, which is for the runtime to say."""
     for size in type.shape or ():
-        if isinstance(size, int) and size < 0:
+        numbers = [size] if isinstance(size, int) else map(abs, size.terms.values())
+        if not all(0 <= number < 1 << 63 for number in numbers):
             return Type(type.dtype)
     return type
 
