@@ -6,8 +6,6 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-import torch
-
 from tensorcse.cost.kernels import LOOKUP
 from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
@@ -21,14 +19,9 @@ from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
-from tensorcse.runtimes import fake_values
+from tensorcse.runtimes import fake_values, torch_kernels
 
-_COPY_UNLESS_CONTIGUOUS = tables.names(
-    "aten",
-    "_log_softmax _softmax layer_norm linear log_softmax matmul native_layer_norm softmax",
-)
 _LOOKUPS = tables.names("aten", "_unsafe_index embedding gather index index_select")
-_KEYS_PER_BLOCK = 512  # in the attention kernel for CPUs
 
 
 class EagerRuntime(Runtime):
@@ -116,38 +109,10 @@ class EagerRuntime(Runtime):
         return layouts.device(type).partition(":")[0] == self.device
 
     def workspace(self, binding: Binding) -> int:
-        name, nbytes = operator_name(binding), self.sample.nbytes
-        if name in tables.CONVOLUTIONS:
-            source, weight, *_ = binding.uses()
-            if self.is_contiguous(source):  # the kernel works on copies in a layout of its own
-                return nbytes(weight) + nbytes(source) + nbytes(binding.defines()[0])
-            return nbytes(weight)
-        if name == "aten.convolution_backward":
-            gradient, source, weight, *_ = binding.uses()
-            copied = [atom for atom in (gradient, source, source) if self.is_contiguous(atom)]
-            return sum(map(nbytes, (weight, *copied)))
-        if name in tables.ATTENTION:
-            return self._attention_workspace(binding)
-        if name in _COPY_UNLESS_CONTIGUOUS:
-            return sum(nbytes(atom) for atom in binding.uses() if not self.is_contiguous(atom))
-        return 0
-
-    def _attention_workspace(self, binding: Binding) -> int:
-        query, key, _, *rest = binding.uses()
-        rows = self.sample.shape(query)[:-1]
-        scores = 4 * math.prod(rows) * self.sample.shape(key)[-2]
-        masks = sum(4 * self.sample.nbytes(atom) for atom in rest if atom.type.dtype == "bool")
-        if len(rows) != 3:  # no fused kernel takes it
-            return masks + 2 * scores
-        if self.device != "cpu":
-            return masks
-        block = 256 if rows[-1] >= 768 else 64 if rows[-1] >= 192 else 32  # rows for each thread
-        return masks + torch.get_num_threads() * min(scores, 4 * block * _KEYS_PER_BLOCK)
+        return torch_kernels.workspace(binding, self.sample, self.device)
 
     def is_contiguous(self, atom: Atom) -> bool:
-        shape = self.sample.shape(atom)
-        order = [a for a in layouts.memory_order(atom.type, self.sample.size) if shape[a] > 1]
-        return order == sorted(order)
+        return torch_kernels.is_contiguous(atom, self.sample)
 
     def working_memory(self, planned: Planned, sample: Sample) -> int:
         return self.peak(planned.function)

@@ -16,6 +16,7 @@ from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
+from tensorcse.runtimes import torch_kernels
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_pieces import Subgraphs, convolves
 
@@ -169,12 +170,13 @@ class InductorRuntime(EagerRuntime):
 
     def workspace(self, binding: Binding) -> int:
         if operator_name(binding) not in tables.CONVOLUTIONS:
-            return super().workspace(binding)
+            return 0 if self.is_generated(binding) else super().workspace(binding)
         # Inductor makes images and weights channels-last, and has to copy the caller's for that.
         source, weight, *_ = binding.uses()
         is_given = isinstance(source, Var) and getattr(source.origin, "op", "") == "placeholder"
         copied = self.sample.nbytes(source) if is_given and self.is_contiguous(source) else 0
-        return 2 * self.sample.nbytes(weight) + copied
+        unfolded = torch_kernels.unfolding(binding, self.sample, self.device) or 0
+        return 2 * self.sample.nbytes(weight) + copied + unfolded
 
     def is_formula(self, binding: Binding) -> bool:
         schema = self.dialect.schemas[binding.op]

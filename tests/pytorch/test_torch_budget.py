@@ -186,3 +186,24 @@ def test_inductor_does_not_make_every_layers_mask_at_once():
     planned, reports = budgeted(layers, "tensorcse", "5MiB")
     torch.testing.assert_close(planned(*inputs), layers(*inputs), rtol=1e-3, atol=0.1)
     assert peak_mib(lambda: planned(*inputs)) * MIB <= 1.02 * reports[0].memory.optimized <= 5 * MIB
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Conv2d(32, 32, 3, padding=1),
+        lambda: nn.Conv2d(32, 8, 3, stride=2),
+        lambda: nn.Conv2d(32, 64, 1),
+        lambda: nn.Conv2d(32, 32, 3, groups=32),
+        lambda: nn.ConvTranspose2d(32, 16, 4, stride=2),
+        lambda: Wrapped(lambda x: x.mean(-1) + x[..., 0]),
+        lambda: Wrapped(lambda x: x.int() * x),
+    ],
+)
+def test_a_kernels_workspace_is_predicted(build, dtype):
+    model, x = build().to(dtype), torch.randn(4, 32, 48, 48).to(dtype)
+    planned, reports = budgeted(model, "tensorcse_eager", "1GiB")
+    planned(x)
+    measured = peak_mib(lambda: planned(x)) * MIB
+    assert 0.9 * measured <= reports[0].memory.optimized <= 1.6 * measured  # CPUs differ
