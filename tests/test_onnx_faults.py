@@ -5,6 +5,9 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper, parser
 
+from tensorcse.importers.onnx import import_onnx
+from tensorcse.onnx_files import reading
+from tensorcse.passes.simplify import simplify
 from tests.test_onnx_round_trip import ops, optimized, parse, run
 
 X = np.arange(6, dtype="f").reshape(2, 3)
@@ -193,3 +196,89 @@ def test_new_names_avoid_those_of_a_training_step():
     model.training_info.add(algorithm=step)
     (renamed,) = checked(model, x=X).graph.initializer
     assert renamed.name != invented.name
+
+
+def inferred_shape(model):
+    module = import_onnx(reading.from_proto(model))
+    simplify(module)
+    return module.main.results[0].type.shape
+
+
+def first_rows(call, shape, rows, opset=18):
+    """The Slice looks needless if axis 2 of the call's result is taken to be `rows` long."""
+    text = f"""g (float[{shape}] x) => (float[A,B,C,D] y)
+        <float[4] scales = {{1, 1, 1.9, 1}}, int64[2] sizes = {{2, 2}},
+         int64[1] start = {{0}}, int64[1] stop = {{{rows}}}, int64[1] axis = {{2}}> {{
+        r = {call}
+        y = Slice({"r" if opset < 10 else "r, start, stop, axis"})
+    }}"""
+    bounds = f"Slice<starts = [0], ends = [{rows}], axes = [2]>"
+    return parse(text.replace("Slice", bounds) if opset < 10 else text, opset)
+
+
+@pytest.mark.parametrize(
+    ("call", "opset", "rows"),
+    [
+        ("Upsample<scales = [1.0, 1.0, 1.9, 1.0]>(x)", 7, 18),
+        ("Upsample(x, scales)", 9, 18),
+        ("Resize(x, scales)", 10, 18),
+        ('Resize(x, "", scales)', 18, 18),
+        (
+            'Resize<axes = [-2, -1], keep_aspect_ratio_policy = "not_larger">(x, "", "", sizes)',
+            18,
+            2,
+        ),
+    ],
+)
+def test_a_resized_size_that_onnx_infers_too_small(call, opset, rows):
+    x = np.arange(100, dtype="f").reshape(1, 1, 10, 10)
+    result = checked(first_rows(call, "1,1,10,10", rows, opset), x=x)
+    assert run(result, x=x)[0].shape[2] == rows
+
+
+def test_a_resized_size_that_nobody_disputes_is_known():
+    assert ops(optimized(first_rows('Resize(x, "", scales)', "1,1,5,5", 9))) == ["Resize"]
+
+
+def test_output_padding_does_not_lengthen_a_transposed_convolution_of_same_size():
+    model = parse(
+        """g (float[1,1,4] x, float[1,1,3] w) => (float[N] y) {
+            c = ConvTranspose<auto_pad = "SAME_UPPER", strides = [2], output_padding = [1]>(x, w)
+            y = Einsum<equation = "bcn->n">(c)
+        }"""
+    )
+    assert run(model, x=np.ones((1, 1, 4), "f"), w=np.ones((1, 1, 3), "f"))[0].shape == (8,)
+    assert inferred_shape(model) != (9,)
+
+
+@pytest.mark.parametrize("sizes", [("N", "M"), (1, 2)])
+@pytest.mark.parametrize("equation", ["ij,ij->ij", "ij,ik->ik", "...j,...k->...k"])
+def test_einsum_stretches_a_size_of_one(equation, sizes):
+    model = parse(
+        f"""g (float[{sizes[0]},3] a, float[{sizes[1]},3] b) => (float[K,3] y)
+            <int64[1] zero = {{0}}> {{
+            e = Einsum<equation = "{equation}">(a, b)
+            rows = Shape<end = 1>(a)
+            y = Slice(e, zero, rows)
+        }}"""
+    )
+    assert run(checked(model, a=X[:1], b=X), a=X[:1], b=X)[0].shape == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("ca,aB", [(2, 3), (3, 4)]),
+        ("ii", [(3, 3)]),
+        ("i...i", [(3, 2, 5, 3)]),
+        ("k...a, ...ab", [(2, 1, 3), (5, 3, 4)]),
+        ("...ab->b...", [(2, 3)]),
+        (",i->i", [(), (3,)]),
+    ],
+)
+def test_einsum_has_the_shape_that_numpy_gives(equation, shapes):
+    names = ", ".join(f"x{i}" for i in range(len(shapes)))
+    model = parse(f'g () => (y) {{ y = Einsum<equation = "{equation}">({names}) }}')
+    for i, shape in enumerate(shapes):
+        model.graph.input.append(helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, shape))
+    assert inferred_shape(model) == np.einsum(equation, *map(np.ones, shapes)).shape

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from tensorcse.dialects.onnx import evaluation, layers, protos, shapes  # noqa: F401 - registers rules
+from tensorcse.dialects.onnx import evaluation, layers, protos, shapes
 from tensorcse.dialects.onnx.node import NO_ANSWER, Node
 from tensorcse.ir import sizes
 from tensorcse.ir.constants import Const
@@ -90,13 +90,17 @@ def _from_schema(node: Node, schema: onnx.defs.OpSchema) -> list[Type]:
         )
         for y in proto.output
     ]
-    if node.op in _NEW_SIZES_UNCERTAIN:
-        kept = 2 if node.op.endswith("Pool") else 0
-        return [_forget_sizes(type, kept) for type in results]
-    return results
+    return [_without_doubtful_sizes(node, type) for type in results]
 
 
-def _forget_sizes(type: Type, kept: int) -> Type:
+def _without_doubtful_sizes(node: Node, type: Type) -> Type:
     if type.shape is None:
         return type
-    return Type(type.dtype, (*type.shape[:kept], *(sizes.symbol() for _ in type.shape[kept:])))
+    doubtful: Sequence[int] = ()
+    if node.op in _NEW_SIZES_UNCERTAIN:
+        doubtful = range(2 if node.op.endswith("Pool") else 0, len(type.shape))
+    else:
+        with contextlib.suppress(*NO_ANSWER):
+            doubtful = layers.disputed_axes(node, type.shape)
+    shape = (sizes.symbol() if axis in doubtful else size for axis, size in enumerate(type.shape))
+    return type._replace(shape=tuple(shape))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import NamedTuple
+
+import numpy as np
 
 from tensorcse.dialects.onnx.node import Node, Unproven, known, wrap
 from tensorcse.dialects.onnx.shapes import broadcast, rule, shaped
@@ -26,6 +29,34 @@ def _gemm(node: Node) -> list[Type]:
     depth, columns = node.shape(1)[:: -1 if node.attr("transB") else 1]
     node.facts.equate(inner, depth)
     return shaped(node, (rows, columns))
+
+
+@rule("Einsum")
+def _einsum(node: Node) -> list[Type]:
+    """Runtimes stretch a size of 1 under any letter, but onnx's inference takes the first size."""
+    inputs, arrow, output = node.attr("equation", "").replace(" ", "").partition("->")
+    extents: dict[str, list[Shape]] = defaultdict(list)
+    for term, atom in zip(inputs.replace("...", ".").split(","), node.operands(), strict=True):
+        shape = known(atom.type.shape)
+        start, spanned = 0, len(shape) - len(term) + 1
+        if spanned < 0 or term.count(".") > 1 or ("." not in term and spanned != 1):
+            raise Unproven
+        for label in term:
+            stop = start + (spanned if label == "." else 1)
+            extents[label].append(shape[start:stop])
+            start = stop
+    if not arrow:
+        output = "".join(sorted(x for x in extents if x == "." or len(extents[x]) == 1))
+    output = output.replace("...", ".")
+    if not set(output) <= extents.keys() or ("." in extents and "." not in output):
+        raise Unproven
+    result: list[Size] = []
+    for label in output:
+        first, stretched = extents[label][0], known(broadcast(extents[label]))
+        # onnx's checker would reject an annotation with another number than it infers.
+        contradicts = label != "." and static(first) and static(stretched) and first != stretched
+        result += (sizes.symbol(),) if contradicts else stretched
+    return shaped(node, result)
 
 
 class Window(NamedTuple):
@@ -128,3 +159,34 @@ def _resize(node: Node) -> list[Type]:
     for axis, extent in zip(axes, extents, strict=True):
         shape[axis] = extent
     return shaped(node, shape)
+
+
+def disputed_axes(node: Node, inferred: Shape) -> list[int]:
+    """Those of the result whose size in ONNX Runtime is not the one that onnx has inferred."""
+    if node.op == "ConvTranspose" and node.attr("auto_pad") in ("SAME_UPPER", "SAME_LOWER"):
+        # onnx adds the output padding on top of the size that SAME asks for.
+        return [axis for axis, more in enumerate(node.attr("output_padding") or (), 2) if more]
+    if node.op not in ("Resize", "Upsample"):
+        return []
+    shape = node.shape()
+    axes = [wrap(axis, len(shape)) for axis in node.attr("axes") or range(len(shape))]
+    if node.has(3) and node.shape(3) != (0,):
+        # To keep the aspect ratio, the runtime scales no axis that is counted from the end.
+        keeps_ratio = node.attr("keep_aspect_ratio_policy", "stretch") != "stretch"
+        return axes if keeps_ratio and min(node.attr("axes") or (0,)) < 0 else []
+    # The runtime multiplies in float32, where 10 * 0.7 is 7. In float64 it is a little less.
+    return [
+        axis
+        for axis, scale in zip(axes, _scales(node), strict=True)
+        if isinstance(size := shape[axis], int)
+        and np.floor(np.float32(size) * np.float32(scale)) != inferred[axis]
+    ]
+
+
+def _scales(node: Node) -> list[float]:
+    if (listed := node.attr("scales")) is not None:
+        return list(listed)
+    scales = node.operand(2 if node.op == "Resize" and node.opset >= 11 else 1)
+    if not (isinstance(scales, Const) and scales.readable):
+        raise Unproven
+    return list(scales.array().ravel().tolist())
