@@ -111,8 +111,14 @@ def _is_weight(node: Node, index: int) -> bool:
 
 @_rule("Gemm")
 def _gemm(node: Node, axis: int) -> Follows | None:
-    bias = through_broadcast([node.shape(2)] if node.has(2) else [], known(node.result().shape), 0)
-    return None if axis or bias is None else [Follow(node.attr("transA")), None, *bias]
+    """From opset 29 on the first operand has any rank, and `transA` swaps its last two axes."""
+    result = known(node.result().shape)
+    outlines = [atom.type.shape if atom else () for atom in node.binding.operands[2:]]
+    bias = through_broadcast(outlines, result, axis)
+    if axis == len(result) - 1 or bias is None:
+        return None
+    swapped = bool(node.attr("transA")) and axis == len(result) - 2
+    return [Follow(axis + swapped), None, *bias]
 
 
 @_rule("Einsum")
@@ -275,5 +281,5 @@ def flops(binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
     a, b, result = operands[0], operands[1], shape(results[0])
     if binding.op.startswith("Conv"):
         return 2.0 * math.prod(a if binding.op == "ConvTranspose" else result) * math.prod(b[1:])
-    inner = a[:1] if binding.attrs.get("transA") == 1 else a[-1:]
+    inner = a[-2:][:1] if binding.attrs.get("transA") else a[-1:]
     return 2.0 * math.prod(result) * math.prod(inner)
