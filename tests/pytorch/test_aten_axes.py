@@ -148,6 +148,11 @@ def cases():
         count, corners = int(name[-2]), [] if "nearest" in name else [False]
         upsample = call(name.removeprefix("aten."), None, *corners, [2.0] * count)
         yield upsample, SPATIAL[count]
+    # The kernel for small images ignores a factor that rounds to the same or the double size.
+    for factor in (1.02, 2.03):
+        upsample = call("upsample_nearest2d", None, [2.0, factor])
+        yield upsample, (1, 2, 100, 25)
+        yield lambda x, upsample=upsample: upsample(x.permute(0, 3, 1, 2)), (1, 100, 25, 4)
     yield down_and_up, (1, 2, 64), (2, 2, 3)
     yield from gradient_cases()
 
@@ -205,6 +210,30 @@ def test_pieces_equal_the_whole_for_every_operator_with_a_rule():
             message = lambda text, case=(operators, shapes): f"{case}: {text}"  # noqa: E731
             torch.testing.assert_close(chunked(*inputs), want, msg=message)
     assert axes._RULES.keys() - seen == CUDA_ONLY
+
+
+def claimed_axes(function, *inputs):
+    module = import_graph(make_fx(Wrapped(function), tracing_mode="fake")(*inputs), "eager")
+    last = module.main.bindings[-1]
+    return [axis for axis in range(4) if module.dialect.follows(last, axis)]
+
+
+@pytest.mark.parametrize(("dropout", "claimed"), [(0.0, [0, 1]), (0.5, [])])
+def test_gradient_of_attention_is_not_cut_if_it_draws_its_mask_again(dropout, claimed):
+    def gradient(x, logsumexp, state):
+        rest = logsumexp, None, None, 7, 7, dropout, False, state, state
+        return aten._scaled_dot_product_flash_attention_backward(*[x] * 5, *rest)[0]
+
+    inputs = (torch.empty(shape, device="meta") for shape in (HEADS, HEADS[:3], (2,)))
+    assert claimed_axes(gradient, *inputs) == claimed
+
+
+def test_attention_with_scales_for_each_head_is_not_cut():
+    def attend(x, scale):
+        return aten._scaled_dot_product_flash_attention.quantized(x, x, x, scale, scale, scale)[0]
+
+    x, scale = (torch.empty(shape, device="meta") for shape in (HEADS, HEADS[:2]))
+    assert claimed_axes(attend, x, scale) == []
 
 
 def convolution_gradients(gradient, x, weight):

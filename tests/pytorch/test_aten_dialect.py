@@ -4,13 +4,15 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tensorcse.dialects.aten import AtenDialect
+import tensorcse
+from tensorcse.dialects.aten import AtenDialect, tables
 from tensorcse.importers.fx import import_graph
 from tensorcse.ir.parser import parse
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.verify import verify
 from tensorcse.passes.simplify import simplify
 from tensorcse.pipeline import count_operators
+from tensorcse.runtimes.operators import find_target, read_schema
 from tests.pytorch.harness import Wrapped, count, operators_left, simplified, traced
 
 
@@ -59,6 +61,12 @@ PAIRS = {
     "clone": (lambda x, y: x.clone().exp(), lambda x, y: x.exp(), "clone", 0),
     "storage beyond a slice": (
         lambda x, y: torch.cat([x, y])[:4].as_strided((32,), (1,)),
+        lambda x, y: x,
+        "cat",
+        1,
+    ),
+    "copy of the storage beyond a slice": (
+        lambda x, y: torch.ops.aten._reshape_alias_copy(torch.cat([x, y])[:4], (32,), (1,)),
         lambda x, y: x,
         "cat",
         1,
@@ -160,6 +168,41 @@ def test_exported_strides_are_not_trusted_before_a_view():
         return (x + y).sum(), (y + x).view(-1).exp()
 
     assert count(exported_operators(function, torch.randn(3, 4), torch.randn(3, 4)), "add") == 2
+
+
+def test_reshapes_to_a_scalar_merge():
+    counts = exported_operators(lambda x: x.reshape(()) + x.reshape(()), torch.randn(1))
+    assert count(counts, "reshape") == 1
+
+
+def test_exported_shapes_are_not_trusted_after_a_squeeze_that_copies():
+    function = Wrapped(lambda x: torch.squeeze_copy(x.exp()).view(-1, 3) * 2)
+    shapes = (({0: torch.export.Dim.DYNAMIC},),)
+    program = torch.export.export(function, (torch.ones(6, 3),), dynamic_shapes=shapes)
+    assert tensorcse.optimize(program)[0].module()(torch.ones(1, 3)).shape == (1, 3)
+
+
+def test_view_that_other_strides_would_fail_stays_in_its_loop():
+    def function(count, x):
+        def body(i, total):
+            return i + 1, total + x.view(-1).sum()
+
+        return torch.while_loop(lambda i, _: i < count, body, (count * 0, x.sum()))[1]
+
+    program = torch.export.export(Wrapped(function), (torch.tensor(2), torch.ones(3, 4)))
+    assert tensorcse.optimize(program)[0].module()(torch.tensor(0), torch.ones(4, 3).t()) == 12
+
+
+@pytest.mark.parametrize("table", [tables.READ_STORAGE, tables.NEED_STRIDES, tables.CLAMP_SIZES])
+def test_hazards_hold_for_the_variants_that_copy_or_write(table):
+    variants = {name + suffix for name in table for suffix in ("_", "_copy")}
+    assert set(filter(find_target, variants)) <= table
+
+
+def test_where_is_pointwise_only_if_it_chooses():
+    assert tables.is_pointwise(read_schema("aten.where.ScalarOther"))
+    assert not tables.is_pointwise(read_schema("aten.where.default"))
+    assert not tables.is_pointwise(read_schema("aten.equal.default"))
 
 
 def test_text_form_can_be_simplified():

@@ -192,6 +192,10 @@ def _attention(call: Call, axis: int) -> Found:
     back, masks = len(call.result) - axis, call.slots("attn_mask", "attn_bias")
     if back == 1 or (back == 2 and call.arguments["is_causal"]):  # its mask counts from row 0
         return None
+    output, *extras = call.binding.defines()
+    taken = {var.type.dtype for var in extras if var.origin is not None}
+    if output.type.dtype == "float64" and "float32" in taken:
+        return None  # PyTorch 2.11 traces the logsumexp as float32, and its kernel gives float64
     query, *others = call.slots("query", "key", "value")
     # With fewer key heads than query heads, one key head would serve all those of a piece.
     if back > 2 and any(call.shape(Slot(i))[:-2] != call.result[:-2] for i in (query, *others)):
@@ -201,6 +205,8 @@ def _attention(call: Call, axis: int) -> Found:
 
 @_rule(tables.ATTENTION_GRADIENTS)
 def _attention_gradient(call: Call, axis: int) -> Found:
+    if call.arguments["dropout_p"] != 0:  # the mask is drawn again, by each element's position
+        return None
     rows = call.slots("grad_out", "grad_out_", "query", "key", "value", "out", "logsumexp")
     if axis > 1 or len({call.shape(Slot(i))[axis : axis + 1] for i in rows}) != 1:
         return None
@@ -327,6 +333,8 @@ def _per_plane(call: Call, axis: int) -> Found:
 
 @_rule(tables.UPSAMPLING)
 def _upsample(call: Call, axis: int) -> Found:
+    if _kernels_disagree(call):
+        return None
     if axis < 2:
         return {0: Follow(axis)}
     factors = call.arguments.get("scale_factors")
@@ -336,6 +344,26 @@ def _upsample(call: Call, axis: int) -> Found:
     if (factor := factors[axis - 2]) not in (1, 2, 4, 8, 16):
         return None
     return {0: Follow(axis, Fraction(1, int(factor)), tables.UPSAMPLING[call.name])}
+
+
+def _kernels_disagree(call: Call) -> bool:
+    """Some kernels ignore a factor that rounds to the same or the double size; others apply it.
+
+    Which one runs depends on shape and strides, so a piece may get another than the whole.
+    """
+    singly = (value for name, value in call.arguments.items() if name.startswith("scales"))
+    factors = call.arguments.get("scale_factors") or tuple(singly)
+    for factor, before, after in zip(factors, call.source[2:], call.result[2:], strict=False):
+        if factor is None:
+            continue
+        if not isinstance(factor, int | float):
+            return True
+        if isinstance(before, int) and isinstance(after, int):
+            if after in (before, 2 * before) and after != before * factor:
+                return True
+        elif factor > 1 and factor % 1:
+            return True
+    return False
 
 
 def flops(binding: Binding, schema: Schema, shape: Callable[[Any], tuple[int, ...]]) -> float:

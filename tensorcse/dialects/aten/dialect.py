@@ -87,6 +87,8 @@ class AtenDialect(Dialect):
             return False
         if any(type.layout == layouts.NUMBER for type in types):
             return False
+        if schema.name in tables.NEED_STRIDES and not self.exact_strides:
+            return False
         if schema.name in tables.FAIL_ON_INTEGERS:
             return all(_is_float(result.type) for result in binding.defines())
         return "pointwise" in schema.tags or schema.name in tables.TOTAL
@@ -105,8 +107,8 @@ class AtenDialect(Dialect):
         if rank := _rank_of_axes(binding, schema.name):
             for name in attrs.keys() & tables.AXIS_ARGUMENTS:
                 attrs[name] = _from_start(attrs[name], rank)
-        if binding.op in tables.RESIZE and self.exact_sizes:  # -1 stands for a known size
-            attrs["size"] = binding.defines()[0].type.shape or attrs["size"]
+        if (stated := tables.RESIZE.get(binding.op)) and self.exact_sizes:  # -1 is a known size
+            attrs[stated] = binding.defines()[0].type.shape or attrs[stated]
         return attrs
 
     def swapped(self, binding: Binding) -> str | None:

@@ -53,24 +53,37 @@ def with_early_gradients(passes: Function, dialect: AtenDialect, sample: Sample)
     read_later = {*(atom for binding in late for atom in binding.uses()), *passes.results}
     out, renamed = Builder(passes.params), dict[Atom, Atom]()
     out.bindings += forward
+    device = layouts.device(gradient.type)
     one = out.call(
         "aten.full.default",
         gradient.type,
         size=[],
         fill_value=1,
         dtype=constant(getattr(torch, str(gradient.type.dtype))),
-        device=constant(torch.device(layouts.device(gradient.type))),
+        device=constant(torch.device(device)),
     )
     out.bindings += [_reading(binding, {gradient: one}) for binding in early]
     out.bindings.append(boundary)
     for binding in early:
         for var in filter((scaled & read_later).__contains__, binding.defines()):
-            if dialect.is_view(binding):
+            if dialect.is_view(binding) or layouts.device(var.type) != device:
                 return None
-            product = renamed[var] = out.call("aten.mul.Tensor", var.type, self=var, other=gradient)
+            product = renamed[var] = _scaled(var, gradient, out)
             product.name, product.origin = f"{var.name}_scaled", var.origin
     out.bindings += [_reading(binding, renamed) for binding in late]
     return Function(passes.params, out.bindings, [renamed.get(a, a) for a in passes.results])
+
+
+def _scaled(var: Var, gradient: Var, out: Builder) -> Var:
+    # The product of two scalars would have the wider of their dtypes.
+    if var.type.shape == () and (dtype := var.type.dtype) != gradient.type.dtype:
+        gradient = out.call(
+            "prims.convert_element_type.default",
+            gradient.type._replace(dtype=dtype),
+            a=gradient,
+            dtype=constant(getattr(torch, str(dtype))),
+        )
+    return out.call("aten.mul.Tensor", var.type, self=var, other=gradient)
 
 
 def _reading(binding: Binding, renamed: dict[Atom, Atom]) -> Binding:
@@ -126,13 +139,16 @@ def _is_zero(binding: Binding) -> bool:
 
 def _is_linear(binding: Binding, scaled: Set[Atom], zeros: Set[Var], dialect: AtenDialect) -> bool:
     name, carries = calls.operator_name(binding), [atom in scaled for atom in binding.operands]
-    if name in _LINEAR_IN_FIRST or binding.op in _LINEAR_OVERLOADS:
-        return not any(carries[1:])
-    if name in _PRODUCTS:
-        return sum(carries) == 1
-    if name not in _COMBINATIONS or (schema := dialect.schemas[binding.op]) is None:
+    if (schema := dialect.schemas[binding.op]) is None:
         return False
     arguments = calls.with_defaults(binding, schema)
+    if name in _LINEAR_IN_FIRST or binding.op in _LINEAR_OVERLOADS:
+        # A number in first place is no operand, and makes the divisor of `div` the first.
+        return arguments[schema.parameters[0].name] == Slot(0) and not any(carries[1:])
+    if name in _PRODUCTS:
+        return sum(carries) == 1
+    if name not in _COMBINATIONS:
+        return False
     terms = tuple(arguments[name] for name in _TERMS if name in arguments)
     numbers = [term for term in terms if not isinstance(term, Slot | tuple)]
     atoms = calls.atoms_in(binding, terms)

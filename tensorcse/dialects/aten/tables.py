@@ -20,8 +20,9 @@ VIEWS = names(
 
 UNDECLARED_ALIASES = names(
     "aten",
-    """_unsafe_view broadcast_tensors coalesce data dequantize einsum lift meshgrid
-    sum_to_size to_dense to_sparse type_as unsafe_split unsafe_split_with_sizes""",
+    """_unsafe_view atleast_1d atleast_2d atleast_3d broadcast_tensors coalesce data dequantize
+    einsum histogramdd lift meshgrid sum_to_size to_dense to_sparse type_as unsafe_split
+    unsafe_split_with_sizes""",
 ) | names("prims", "convert_element_type device_put inductor_force_stride_order")
 """They may return an operand, or a view of it."""
 
@@ -69,14 +70,24 @@ AS_PURE_AS_THEIR_BODIES = LOOPS | names(
 )
 
 READ_STORAGE = names(
-    "aten", "as_strided as_strided_ as_strided_copy as_strided_scatter resize resize_ set_"
+    "aten",
+    """_reshape_alias _reshape_alias_copy as_strided as_strided_ as_strided_copy as_strided_scatter
+    resize resize_ resize_as resize_as_ set set_""",
 ) | names("prims", "as_strided as_strided_scatter")
 """They can reach elements that lie outside their operand."""
 
-NEED_STRIDES = names("aten", "_reshape_alias _unsafe_view sym_stride view view_as view_as_complex")
+NEED_STRIDES = names(
+    "aten",
+    """_reshape_alias _reshape_alias_copy _unsafe_view sym_stride view view_as view_as_complex
+    view_as_complex_copy view_copy""",
+)
 """They fail or give something else when their operand has other strides."""
 
-CLAMP_SIZES = names("aten", "chunk slice split squeeze tensor_split")
+CLAMP_SIZES = names(
+    "aten",
+    """chunk slice slice_copy split split_copy squeeze squeeze_ squeeze_copy tensor_split
+    unsafe_chunk unsafe_split""",
+)
 """The shapes that tracing gives them can be wrong where a dynamic size is 0 or 1."""
 
 TOTAL = names(
@@ -96,7 +107,12 @@ AXES_OF_OPERAND = names(
     split split_with_sizes squeeze std sum sym_size topk transpose unbind var var_mean""",
 )
 AXES_OF_RESULT = names("aten", "stack unsqueeze")
-RESIZE = names("aten", "expand.default reshape.default view.default")
+RESIZE = {
+    "aten.expand.default": "size",
+    "aten.reshape.default": "shape",
+    "aten.view.default": "size",
+}
+"""The argument that states the shape of their result."""
 AXIS_ARGUMENTS = ("dim", "dim0", "dim1", "dims", "start_dim", "end_dim")
 
 SWAPPED = {
@@ -120,7 +136,7 @@ _UNTAGGED_POINTWISE = names(
     "aten",
     """__and__ __or__ __xor__ _to_copy alias contiguous detach dropout elu floor_divide full_like
     gelu hardsigmoid hardswish hardtanh leaky_relu masked_fill mish ones_like relu6 silu softplus
-    where zeros_like elu_backward gelu_backward hardswish_backward hardtanh_backward
+    zeros_like elu_backward gelu_backward hardswish_backward hardtanh_backward
     leaky_relu_backward native_dropout_backward sigmoid_backward silu_backward tanh_backward
     threshold_backward""",
 ) | {*names("prims", "convert_element_type fma"), STORED}
@@ -129,8 +145,10 @@ _UNTAGGED_POINTWISE = names(
 def is_pointwise(schema: Schema) -> bool:
     if schema.name == "aten.to":  # one overload takes a tensor for its dtype
         return all(parameter.name != "other" for parameter in schema.parameters)
+    if schema.name == "aten.where":  # with the condition alone it lists positions
+        return len(schema.parameters) > 1
     tagged = "pointwise" in schema.tags and schema.name.startswith(BUILT_IN)
-    return tagged or schema.name in _UNTAGGED_POINTWISE
+    return (tagged and schema.name != "aten.equal") or schema.name in _UNTAGGED_POINTWISE
 
 
 FILLS = names("aten", "full new_full new_ones new_zeros ones zeros")
