@@ -60,7 +60,9 @@ class Uses:
             elif node.op_type in ("MatMul", "MatMulInteger"):
                 forced[rank - 1] = weight[-2:][0]
             elif node.op_type == "Gemm":
-                forced[1 - _integer(node, "transA", 0)] = weight[-_integer(node, "transB", 0)]
+                forced[rank - 1 - _integer(node, "transA", 0)] = weight[
+                    -_integer(node, "transB", 0)
+                ]
             elif node.op_type in ("Add", "Div", "LayerNormalization", "Mul", "Sub"):
                 forced |= {i: n for i, n in enumerate(weight, rank - len(weight)) if n != 1}
         return forced

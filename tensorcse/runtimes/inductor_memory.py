@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
@@ -117,6 +118,8 @@ class InductorRuntime(EagerRuntime):
             for binding, usage in usages.items()
             if binding.op == CHUNKED and usage.base is not None
         }
+        sums = (b for b in function.bindings if operator_name(b) == "aten.sum")
+        reduced = {atom for binding in sums for atom in binding.uses()}
         loads: dict[Atom, Buffers] = {}
         reads: dict[Binding, Buffers] = {}
         costly: set[Atom] = set()
@@ -137,11 +140,22 @@ class InductorRuntime(EagerRuntime):
             if usages[binding].holding in (Holding.FUSED, Holding.VIEW):
                 loads.update(dict.fromkeys(results, read))
                 costly.update(results if slow else ())
-            elif (
-                read.isdisjoint(overwritten) and binding.op != BOUNDARY
-            ):  # else the later write counts as one more user
-                reusable.update(results)
+            elif binding.op != BOUNDARY and not self._stays_in_rows(binding, read, reduced):
+                # A later write to what it reads counts as one more user.
+                reusable.update(results if read.isdisjoint(overwritten) else ())
         return usages, reads
+
+    def _stays_in_rows(self, binding: Binding, read: Buffers, reduced: set[Atom]) -> bool:
+        """On a CPU, the likes of a softmax's exponential exist for one row at a time.
+
+        What follows from them then needs a new buffer. A broadcast over some rows prevents that.
+        """
+        if self.device != "cpu" or reduced.isdisjoint(binding.defines()):
+            return False
+        *rows, length = self.sample.shape(binding.defines()[0]) or (1,)
+        regular = 1, length, math.prod(rows), math.prod(rows) * length
+        counts = (math.prod(self.sample.shape(atom)) for atom in read)
+        return self.is_formula(binding) and all(count in regular for count in counts)
 
     def needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
         """What is returned, saved, or read by a kernel that Inductor does not generate."""
@@ -169,7 +183,8 @@ class InductorRuntime(EagerRuntime):
         return None
 
     def workspace(self, binding: Binding) -> int:
-        if operator_name(binding) not in tables.CONVOLUTIONS:
+        is_convolution = operator_name(binding) in tables.CONVOLUTIONS
+        if not (is_convolution and len(self.sample.shape(binding.defines()[0])) == 4):
             return 0 if self.is_generated(binding) else super().workspace(binding)
         # Inductor makes images and weights channels-last, and has to copy the caller's for that.
         source, weight, *_ = binding.uses()

@@ -101,6 +101,8 @@ def cases():
         (4,),
     )
     yield call("group_norm", 2), IMAGE
+    yield first(call("native_group_norm", None, None, 6, 4, 15, 2, 1e-5)), (6, 4, 3, 5)
+    yield lambda a, b: aten._int_mm((9 * a).char(), (9 * b).char()), (5, 6), (6, 7)
     yield call("mm"), (5, 6), (6, 7)
     yield call("addmm"), (7,), (5, 6), (6, 7)
     yield call("bmm"), CUBE, (5, 7, 7)

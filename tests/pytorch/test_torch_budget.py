@@ -207,3 +207,13 @@ def test_a_kernels_workspace_is_predicted(build, dtype):
     planned(x)
     measured = peak_mib(lambda: planned(x)) * MIB
     assert 0.9 * measured <= reports[0].memory.optimized <= 1.6 * measured  # CPUs differ
+
+
+@pytest.mark.parametrize("bias", [(), (512, 512)])
+def test_inductors_softmax_is_predicted(bias):
+    planned, reports = budgeted(lambda x, b: (x @ x.mT + b).softmax(-1).mT @ x, "tensorcse", "1GiB")
+    inputs = torch.randn(4, 512, 8), torch.randn(bias)
+    planned(*inputs)
+    assert reports[0].memory.optimized == pytest.approx(
+        peak_mib(lambda: planned(*inputs)) * MIB, 0.05
+    )

@@ -165,7 +165,7 @@ def _batch_norm(call: Call, axis: int) -> Found:
     return None if axis == 1 or call.arguments.get("training") else {0: Follow(axis)}
 
 
-@_rule(_aten("group_norm"))
+@_rule(_aten("group_norm native_group_norm"))
 def _per_sample(call: Call, axis: int) -> Found:
     return {0: Follow(0)} if axis == 0 else None
 

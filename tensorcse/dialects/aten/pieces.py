@@ -99,7 +99,8 @@ class Window:
         name, attrs = calls.operator_name(binding), dict(binding.attrs)
         if name not in tables.SIZED:
             return binding
-        stated = list(attrs.pop("size", None) or attrs.pop("shape"))
+        argument = next(each for each in ("size", "shape", "N") if each in attrs)
+        stated = [attrs.pop(argument)] if argument == "N" else list(attrs.pop(argument))
         operands, entry = list(binding.operands), stated[cut.axis]
         if entry != -1:
             whole: Any = operands[entry.index] if isinstance(entry, Slot) else entry
@@ -110,7 +111,7 @@ class Window:
         if name in tables.RESHAPES:  # a slice may lack the strides that a view needs
             attrs["shape"], op = tuple(stated), "aten.reshape.default"
         else:
-            attrs["size"], op = tuple(stated), binding.op
+            attrs[argument], op = stated[0] if argument == "N" else tuple(stated), binding.op
         return replace(binding, op=op, operands=tuple(operands), attrs=attrs)
 
 

@@ -161,6 +161,7 @@ REDUCTIONS = names(
 
 PRODUCTS = {
     "aten.mm": ("self", "mat2"),
+    "aten._int_mm": ("self", "mat2"),
     "aten.bmm": ("self", "mat2"),
     "aten.matmul": ("self", "other"),
     "aten.addmm": ("mat1", "mat2"),
@@ -194,5 +195,5 @@ UPSAMPLING = {
 }
 """How many neighbouring rows they read."""
 
-SIZED = FILLS | RESHAPES | names("aten", "expand")
-"""An argument states the shape of their result."""
+SIZED = FILLS | RESHAPES | names("aten", "expand native_group_norm")
+"""An argument states the shape of their result, or its first size."""
