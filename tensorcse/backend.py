@@ -128,6 +128,8 @@ class _Optimizer:
         return any((self._on_report, self.planning.budget, self.planning.capture))
 
     def rewrite(self, graph: fx.GraphModule) -> None:
+        if self._runtime == "inductor" and self.planning.budget is not None:
+            inductor_steering.reshape_by_views(graph.graph)
         module = import_graph(graph, self._runtime)
         self._reports.append(self.planning.optimize(module, training=module.dialect.differentiated))
         export_in_place(module)

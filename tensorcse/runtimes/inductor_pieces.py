@@ -18,8 +18,10 @@ from tensorcse.ir.program import Atom, Binding, Body, Function, Opaque, Slot, Va
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import UNKNOWN
 from tensorcse.plan.sample import Sample
+from tensorcse.runtimes.inductor_ops import ROWS
 
 _CHANNELS_LAST = (0, 2, 3, 1)
+_MOST_KERNELS = 8  # a store at a known place is a little faster, but takes a second to compile
 _GPU_ALIGNMENT = 16  # elements; a subgraph assumes that its inputs are aligned like the first ones
 
 
@@ -34,7 +36,7 @@ class Subgraphs(Pieces):
         self._symbols = [param for param in function.params if param.type.contents]
         self._bodies: dict[Hashable, Function] = {}
         self._may_relayout = may_relayout and all(map(self._can_restore, function.results))
-        self._relaid = False
+        self._relaid, self._trips = False, 0
 
     def _can_restore(self, atom: Atom) -> bool:
         layout = atom.type.layout
@@ -91,6 +93,7 @@ class Subgraphs(Pieces):
         )
 
     def run(self, window: Window, members: Function, totals: list[Var]) -> list[Var]:
+        self._trips = window.region.trips
         members.params += totals  # unread, but makes the piece wait until the last is stored
         aligned = tuple(
             sizes.exact_quotient(layout.offset, _GPU_ALIGNMENT) is not None
@@ -104,15 +107,18 @@ class Subgraphs(Pieces):
 
     def store(self, result: Var, piece: Var, axis: int, start: Number) -> Var:
         """Of the functional ways to write a slice, Inductor does only this one always in place."""
-        rows = self.out.call(
-            "prims.iota.default",
-            length=self.out.extent(piece, axis),
-            start=start,
-            step=1,
-            dtype=constant(torch.int64),
-            device=constant(torch.device(layouts.device(result.type))),
-            requires_grad=False,
-        )
+        if self._trips > _MOST_KERNELS:
+            rows = self.out.call(ROWS, piece=piece, axis=axis, start=start)
+        else:
+            rows = self.out.call(
+                "prims.iota.default",
+                length=self.out.extent(piece, axis),
+                start=start,
+                step=1,
+                dtype=constant(torch.int64),
+                device=constant(torch.device(layouts.device(result.type))),
+                requires_grad=False,
+            )
         indices = [*[None] * axis, rows]
         return self.out.call(
             "aten.index_put.default", result.type, self=result, indices=indices, values=piece

@@ -12,8 +12,10 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch._inductor import custom_graph_pass, lowering
+from torch import fx
+from torch._inductor import custom_graph_pass
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.calls import operator_name
@@ -25,23 +27,12 @@ from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.runtimes.inductor import source_hash
 from tensorcse.runtimes.inductor_memory import InductorRuntime, boundary
+from tensorcse.runtimes.inductor_ops import STORED
 
-_STORE = f"{tables.STORED}.default"
 _LARGE = 1 << 16  # elements
 _SchedulerPass: Any = getattr(  # PyTorch 2.11 has one kind of pass for both
     custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass
 )
-
-
-_LIBRARY = torch.library.Library("tensorcse", "DEF")
-_LIBRARY.define("stored(Tensor self) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-_LIBRARY.impl("stored", torch.clone, "CompositeExplicitAutograd")
-
-
-@lowering.register_lowering(torch.ops.tensorcse.stored.default, type_promotion_kind=None)
-def _stored(value: Any) -> Any:
-    (copy := lowering.clone(value)).realize()
-    return copy
 
 
 class _KeepOrder(_SchedulerPass):  # type: ignore[misc]
@@ -89,6 +80,25 @@ OPTIONS = {
 }
 
 
+def reshape_by_views(graph: fx.Graph) -> None:
+    """Inductor's group norm reshapes by `as_strided`, which no region could run through."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+        if len(node.args) == 3 and not node.kwargs:
+            before, after = (each.meta["val"] for each in (node.args[0], node))
+            is_whole = statically_known_true(before.numel() == after.numel())
+            if is_whole and _is_dense(before) and _is_dense(after):
+                node.target, node.args = torch.ops.aten.view.default, node.args[:2]
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Unlike `is_contiguous`, this adds no guard."""
+    return all(
+        statically_known_true(size == 1)
+        or statically_known_true(tensor.stride(axis) == math.prod(tensor.shape[axis + 1 :]))
+        for axis, size in enumerate(tensor.shape)
+    )
+
+
 class SteeredRuntime(InductorRuntime):
     """Inductor with `OPTIONS`."""
 
@@ -105,7 +115,7 @@ class SteeredRuntime(InductorRuntime):
         return super().realize(self._with_stores(planned))
 
     def needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
-        marked = {var for b in function.bindings if b.op == _STORE for var in b.defines()}
+        marked = {var for b in function.bindings if b.op == STORED for var in b.defines()}
         return super().needed_in_memory(function, usages) | marked
 
     def _with_stores(self, planned: Planned) -> Planned:
@@ -126,7 +136,7 @@ class SteeredRuntime(InductorRuntime):
             ):
                 inner = Var(results[0].type, results[0].name, results[0].origin)
                 formula = replace(binding, results=[inner])
-                bindings += [formula, store := Binding(_STORE, (inner,), [*results], {})]
+                bindings += [formula, store := Binding(STORED, (inner,), [*results], {})]
                 usages |= {formula: Usage(Holding.FUSED), store: Usage()}
             else:
                 bindings.append(binding)

@@ -217,3 +217,12 @@ def test_inductors_softmax_is_predicted(bias):
     assert reports[0].memory.optimized == pytest.approx(
         peak_mib(lambda: planned(*inputs)) * MIB, 0.05
     )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_region_runs_through_a_group_norm(backend):
+    layers = nn.Conv1d(1, 32, 3), nn.GroupNorm(8, 32), nn.Conv1d(32, 2, 3)
+    model, x = nn.Sequential(*layers), torch.randn(8, 1, 4000)
+    planned, reports = budgeted(model, backend, "25%")
+    assert_same(planned(x), model(x))
+    assert peak_mib(lambda: planned(x)) * MIB <= reports[0].memory.budget

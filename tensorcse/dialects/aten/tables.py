@@ -8,8 +8,6 @@ def names(prefix: str, words: str) -> frozenset[str]:
 
 
 BUILT_IN = ("aten.", "prims.", "tensorcse.")
-STORED = "tensorcse.stored"
-"""A copy that Inductor puts in memory, with the formula of its operand fused into it."""
 
 VIEWS = names(
     "aten",
@@ -139,7 +137,7 @@ _UNTAGGED_POINTWISE = names(
     zeros_like elu_backward gelu_backward hardswish_backward hardtanh_backward
     leaky_relu_backward native_dropout_backward sigmoid_backward silu_backward tanh_backward
     threshold_backward""",
-) | {*names("prims", "convert_element_type fma"), STORED}
+) | {*names("prims", "convert_element_type fma"), "tensorcse.stored"}
 
 
 def is_pointwise(schema: Schema) -> bool:
