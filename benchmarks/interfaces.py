@@ -19,7 +19,7 @@ from tabulate import tabulate
 from benchmarks.processes import TENSORCSE, measure
 from models.onnx_models import ONNX_MODELS
 
-ONNX_SIZES = {"DINOv2, small input": ("dinov2", "odd"), "BART, large input": ("bart", "large")}
+ONNX_SIZES = {"ConvNeXt, 169 nodes": ("convnext", "large"), "UNet, 2,112": ("unet", "large")}
 LAYERS = {"1 layer": 1, "12 layers": 12}
 _BUDGET = "--memory-budget 50% --inputs {inputs}"
 COMMANDS = {

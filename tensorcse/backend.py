@@ -39,18 +39,24 @@ def inductor_backend(
     rest = dict(options or {})
     optimizer = _Optimizer("inductor", rest, module)
     mode = rest.pop("mode", mode)
+    key = optimizer.planning.identity()
     if optimizer.planning.budget is not None:
         rest = inductor_steering.OPTIONS | rest
+        key = key, inductor.sizes_at_hand(inputs), optimizer.is_part
+    # A hit in the cache would skip a warning, so a graph that has had one is planned again.
+    mark = inductor.mark_of(module, key)
     compiled = inductor.compile_graph(
         module,
         inputs,
         optimizer.rewrite,
         mode,
         rest,
-        key=optimizer.planning.identity(),
-        always_rewrite=optimizer.is_watched,
+        key=key,
+        always_rewrite=optimizer.is_watched or mark.exists(),
         partition=optimizer.partition,
     )
+    if optimizer.planning.warnings:
+        mark.touch()
     optimizer.deliver()
     return compiled
 
@@ -119,13 +125,13 @@ class _Optimizer:
         self.planning.detailed = report is not None
         self._reports: list[Report] = []
         self.partition = None if self.planning.budget is None else self._partition
-        self._is_part = getattr(
+        self.is_part = getattr(
             getattr(graph, "compile_subgraph_reason", None), "graph_break", False
         )
 
     @property
     def is_watched(self) -> bool:
-        return any((self._on_report, self.planning.budget, self.planning.capture))
+        return any((self._on_report, self.planning.capture))
 
     def rewrite(self, graph: fx.GraphModule) -> None:
         if self._runtime == "inductor" and self.planning.budget is not None:
@@ -147,7 +153,7 @@ class _Optimizer:
         except UnsplittableError as error:
             self.planning.warnings.append(f"the memory budget is not applied, since {error}")
             return theirs
-        if self._is_part:
+        if self.is_part:
             self.planning.warnings.append(
                 "a graph break leaves the memory budget unenforced: each graph meets it alone, but "
                 "what they save for the backward pass adds up; fullgraph=True shows the break"

@@ -24,6 +24,8 @@ from tensorcse.runtimes import measuring
 
 _MAX_ATTEMPTS, _LEANEST_MEASURED = 6, 10
 _WORTH_MEASURING = 0.9  # of the least need so far
+_HOPELESS = 1.3  # times the budget; the leanest plans differ by less
+_MEASURED_IF_HOPELESS = 3
 NOISE_SHARE = 0.015  # so that measuring again still finds it within
 
 
@@ -86,7 +88,7 @@ class BudgetSearch:
             if policy not in self._planners:
                 self._planners[policy] = Planner(self._problem, policy)
             best = self._best(self._planners[policy], safe)
-            if budget.is_least or self._need(best) <= safe:
+            if budget.is_least or not safe < self._need(best) < _HOPELESS * safe:
                 break
         need, advice = self._need(best), obstacle(self._problem.runtime.module)
         if need == math.inf:
@@ -114,8 +116,11 @@ class BudgetSearch:
             aim = outcome.predicted * min(0.97, max(0.5, safe / self._need(outcome)))
         allowed = (o for o in planner.leanest() if self._needs.get(o) != math.inf)
         candidates = [planner.unplanned, *self._needs]
-        for outcome in islice(allowed, _LEANEST_MEASURED):
-            if outcome.predicted < _WORTH_MEASURING * min(map(self._need, candidates)):
+        for index, outcome in enumerate(islice(allowed, _LEANEST_MEASURED)):
+            least = min(map(self._need, candidates))
+            if index >= _MEASURED_IF_HOPELESS and 0 < _HOPELESS * safe < least:
+                break
+            if outcome.predicted < _WORTH_MEASURING * least:
                 candidates.append(outcome)
         enough = safe or 1.02 * min(map(self._need, candidates))
         return min(candidates, key=lambda o: (max(self._need(o), enough), o.state.extra_seconds))

@@ -64,7 +64,7 @@ class TorchPlanning:
         """All that a result depends on besides the graph and this package, for caches."""
         files = sorted(profiles.folder().glob("inductor-*.json"))
         digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-        return self.budget, self.policy.identity(), digests
+        return self.budget, self.policy.identity(), digests, torch.get_num_threads(), _is_rank()
 
     def optimize(self, module: Module, *, training: bool) -> Report:
         merging = self.policy.may_merge and self.policy.merging(Sample(traced_sizes(module.main)))
@@ -109,7 +109,7 @@ class TorchPlanning:
         runtime.most_pieces = _MOST_TRAINING_PIECES
         early = with_early_gradients(passes, runtime.dialect, sample)
         problems = [Problem(each, runtime, sample) for each in (passes, early) if each]
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if _is_rank():
             for problem in problems:  # so that ranks on different machines agree
                 problem.cost = profiles.default(runtime.name, runtime.device)
         need = runtime.unplanned_memory(passes, sample)
@@ -149,6 +149,10 @@ class TorchPlanning:
     def warn(self) -> None:
         while self.warnings:
             warnings.warn(f"tensorcse: {self.warnings.pop(0)}", stacklevel=3)
+
+
+def _is_rank() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def runtime_for_text(module: Module) -> EagerRuntime:

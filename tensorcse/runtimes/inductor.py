@@ -15,6 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from tensorcse.errors import InputError
 from tensorcse.runtimes.partitioning import Partition
@@ -50,12 +51,24 @@ def compile_graph(
     # The partitioner's own merging takes 0.0 and -0.0 for one number.
     settings = {"cse": False, **(_RETRACE if always_rewrite else {})}
     if partition is not None:
+        settings["enable_remote_autograd_cache"] = False  # marks are local
         # A subgraph of the backward pass would overwrite the inputs that share an index with a
         # donated one of its caller.
         settings["donated_buffer"] = False
     with autograd_config.patch(settings):
         compiled: Callable[..., Any] = compiler(module, inputs)
     return compiled
+
+
+def mark_of(module: fx.GraphModule, key: object) -> Path:
+    """A file beside Inductor's caches, to note that a graph has to be rewritten every time."""
+    digest = hashlib.sha256(repr((module.code, key)).encode()).hexdigest()
+    return Path(cache_dir(), f"tensorcse-{digest[:32]}")
+
+
+def sizes_at_hand(inputs: Sequence[Any]) -> list[int]:
+    """What the dynamic sizes are in this call. The caches leave that out."""
+    return [each.node.hint for each in inputs if isinstance(each, torch.SymInt)]
 
 
 def release_cuda_graphs() -> None:

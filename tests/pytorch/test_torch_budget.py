@@ -11,6 +11,7 @@ from torch.nn import functional
 import tensorcse
 from benchmarks.yardsticks.torch_compare import peak_mib
 from tensorcse.errors import InputError
+from tensorcse.torch_planning import TorchPlanning
 from tests.pytorch.harness import Wrapped, compiled
 
 BACKENDS = ["tensorcse_eager", "tensorcse"]
@@ -226,3 +227,26 @@ def test_a_region_runs_through_a_group_norm(backend):
     planned, reports = budgeted(model, backend, "25%")
     assert_same(planned(x), model(x))
     assert peak_mib(lambda: planned(x)) * MIB <= reports[0].memory.budget
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_cached_plan_is_not_made_again_unless_it_warns(training, monkeypatch):
+    model, x, plans = Block(), torch.randn(999, 16), []
+    meet = TorchPlanning._meet
+    monkeypatch.setattr(TorchPlanning, "_meet", lambda *given: plans.append(1) or meet(*given))
+
+    def step(budget):
+        torch.compiler.reset()
+        plans.clear()
+        options = {"memory_budget": budget}
+        with torch.set_grad_enabled(training):
+            loss = torch.compile(
+                lambda x: model(x).square().mean(), backend="tensorcse", options=options
+            )(x)
+            return torch.autograd.grad(loss, model.up.weight)[0] if training else loss
+
+    assert_same(step("50%"), step("50%"))
+    assert not plans
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="cannot be met"):
+            step(1000)
