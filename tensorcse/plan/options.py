@@ -168,6 +168,9 @@ def _chunking(
     least = runtime.least_rows(length) * region.alignment
     if least >= region.length:
         return None
+    stored = (var for var in region.cuts if state.holding(var) is Holding.OWN)
+    widest = max(map(state.problem.sample.nbytes, stored), default=0)
+    rows = min(rows, runtime.widest_piece / max(widest, 1) * region.length)
     rows = max(rows, region.halo, least, region.length / runtime.most_pieces)
     units, step = math.ceil(region.length / region.alignment), region.alignment
     trips = max(2, math.ceil(units / max(1, int(rows // step))))

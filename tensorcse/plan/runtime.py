@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -69,6 +70,8 @@ class Runtime(ABC):
     copies_pieces = True
     """Whether slices are copies, and all pieces of a result exist while they are joined."""
     most_pieces = 256
+    widest_piece = math.inf
+    """The bytes above which its allocator is much slower."""
     merges_twins = False
     """Whether it merges operators that are spelled alike by itself."""
 

@@ -21,6 +21,7 @@ from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.runtimes import fake_values, torch_kernels
 
+_HEAP_BYTES = 31 << 20  # from 32 MiB on, glibc maps each block anew, and every page faults
 _LOOKUPS = tables.names("aten", "_unsafe_index embedding gather index index_select")
 
 
@@ -37,6 +38,8 @@ class EagerRuntime(Runtime):
         super().__init__(module, _main_device(module.main, sample))
         assert isinstance(module.dialect, AtenDialect)
         self.dialect, self.sample = module.dialect, sample
+        if self.device == "cpu":
+            self.widest_piece = _HEAP_BYTES
         self._sizes = Builder(module.main.params)
 
     def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
