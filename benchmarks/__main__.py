@@ -51,7 +51,10 @@ def main() -> int:
             print("\nLeft out: it needs --graphs.")
             continue
         with tempfile.TemporaryDirectory() as profiles:  # not the user's own calibration
-            environment = os.environ | {"TENSORCSE_PROFILES": profiles}
+            environment = os.environ | {
+                "TENSORCSE_PROFILES": profiles,
+                "ORT_DISABLE_TELEMETRY": "1",
+            }
             if section == "cost-model":
                 calibrate = [
                     sys.executable,

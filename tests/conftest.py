@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(autouse=True, scope="session")

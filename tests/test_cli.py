@@ -205,3 +205,13 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
             seen = b""
             while b"optimizing" not in seen:
                 seen += shown.read(100)
+
+
+def test_the_runtime_sends_no_telemetry(tmp_path):
+    """With telemetry on, it stores an identifier of the device in the cache folder."""
+    (home := tmp_path / "home").mkdir()
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "TMPDIR"], str(home))
+    kept = {name: value for name, value in os.environ.items() if name == "PYTHONPATH"}
+    command = "-m tensorcse optimize in.onnx out.onnx --memory-budget min --input-shape 9,32"
+    subprocess.run([sys.executable, *command.split()], env=folders | kept, check=True)
+    assert not contents(home)

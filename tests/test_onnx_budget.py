@@ -215,3 +215,27 @@ def test_budgets_as_users_write_them(text, budget):
 def test_ambiguous_budgets_are_refused(text):
     with pytest.raises(tensorcse.InputError, match="budget"):
         Budget.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("Мои модели/модель 1.ONNX", None),
+        ("模型 (copy)/in.onnx", "one"),
+        ("a [b] #1/it's.onnx", "many"),
+        ("text/in.JSON", None),
+        ("text/in.txtpb", "one"),
+    ],
+)
+def test_ordinary_files_give_the_result_of_a_clean_one(planned, tmp_path, name, data):
+    (source := tmp_path / name).parent.mkdir()
+    layout = {"all_tensors_to_one_file": data == "one", "location": "веса модели.bin"}
+    kind = onnx.serialization.registry.get_format_from_file_extension(source.suffix.lower())
+    onnx.save(attention(), source, kind, save_as_external_data=bool(data), **layout)
+    plan, result = source.with_name("план.json"), source.with_name("結果 2.Onnx")
+    plan.write_text((planned / "plan.json").read_text(), "utf-16", newline="\r\n")
+    assert optimize(source, result, "--plan", plan, "--check") == 0
+    got, want = onnx.load(result), onnx.load(planned / "out.onnx")
+    assert got.graph.node == want.graph.node
+    np.testing.assert_array_equal(run(got, **feeds(1, 300))[0], run(want, **feeds(1, 300))[0])
+    assert optimize(source, result, "--memory-budget", "30 %", *SHAPES) == 0

@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> int:
     except MemoryError:
         return _fail("this machine has too little memory for that", BAD_INPUT)
     except OSError as error:  # of a temporary file; the user's own have better messages
-        return _fail(f"{error.filename or 'a temporary file'}: {error.strerror}", BAD_INPUT)
+        return _fail(f"a temporary file cannot be written: {error}", BAD_INPUT)
     except click.Abort:
         return _fail("interrupted", INTERRUPTED)
 

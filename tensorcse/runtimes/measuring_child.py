@@ -104,6 +104,7 @@ def _measure(
 
 def main() -> None:
     sys.path[:], request = json.load(sys.stdin)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     with contextlib.suppress(OSError):  # if memory runs out, this process is the one to go
         (_PROCESS / "oom_score_adj").write_text("1000")
     print("\n" + json.dumps(_measure(**request)))

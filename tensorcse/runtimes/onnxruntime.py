@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from tensorcse.errors import InputError, TensorcseError
 from tensorcse.report.text import one_line
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it would report on the user's model
 try:
     import onnxruntime
 except ModuleNotFoundError as error:
