@@ -99,7 +99,7 @@ class TorchPlanning:
         need = runtime.unplanned_memory(original, sample)
         problem = Problem(with_private_reshapes(module), runtime, sample)
         state, report = self._meet([Planner(problem, self.policy)], need, runtime.margin)
-        if state.moves:
+        if state.moves or runtime.always_realizes:
             module.main = runtime.realize(state.planned())
         return report
 

@@ -33,6 +33,8 @@ class EagerRuntime(Runtime):
     margin = 0.98
     """The share of a budget that plans aim at, since nothing is measured."""
     most_pieces = 128  # each is written out
+    always_realizes = False
+    """Whether its predictions hold only for what `realize` gives, even with no move."""
 
     def __init__(self, module: Module, sample: Sample) -> None:
         super().__init__(module, _main_device(module.main, sample))

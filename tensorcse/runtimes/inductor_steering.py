@@ -6,6 +6,7 @@ values that the plan stores, which holds their operands.
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 from itertools import accumulate
@@ -75,6 +76,7 @@ class _KeepOrder(_SchedulerPass):  # type: ignore[misc]
 
 OPTIONS = {
     "allow_buffer_reuse": False,  # it holds a freed buffer until one of that size is needed
+    "reorder_for_locality": False,  # plans start out in that order
     "reorder_for_peak_memory": False,  # it cannot see into a region
     "_pre_fusion_custom_pass": _KeepOrder(),
 }
@@ -102,8 +104,12 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 class SteeredRuntime(InductorRuntime):
     """Inductor with `OPTIONS`."""
 
+    always_realizes = True
+    _as_written = False
+
     def order(self, function: Function) -> list[Binding]:
-        return function.bindings if self.dialect.differentiated else self.next_to_users(function)
+        keeps = self._as_written or self.dialect.differentiated
+        return function.bindings if keeps else self.next_to_users(function)
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
         return InductorRuntime(self.module, sample).unplanned_memory(function, sample)
@@ -154,7 +160,9 @@ class SteeredRuntime(InductorRuntime):
         return super().kept_apart(planned) & near
 
     def peak(self, function: Function) -> int:
-        state = State.initial(Problem(function, self, self.sample))
+        literal = copy.copy(self)
+        literal._as_written = True
+        state = State.initial(Problem(function, literal, self.sample))
         if boundary(function) is not None:
             self._hold_relaid_inputs(state)
         return state.peak

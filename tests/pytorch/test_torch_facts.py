@@ -52,7 +52,8 @@ def test_joint_graph_tags_phases_and_checkpoints():
 
 def test_stock_cse_confuses_signed_zeros():
     graph = traced(lambda x: (x * 0.0).reciprocal() + (x * -0.0).sign(), torch.ones(2))
-    assert len(fx_graph_cse(graph.graph).nodes) < len(graph.graph.nodes)
+    merged = len(fx_graph_cse(graph.graph).nodes) < len(graph.graph.nodes)
+    assert merged == (torch.__version__ < "2.14")
 
 
 def test_schemas_hide_aliasing_and_writes():
