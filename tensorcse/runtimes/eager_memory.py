@@ -33,6 +33,8 @@ class EagerRuntime(Runtime):
     margin = 0.98
     """The share of a budget that plans aim at, since nothing is measured."""
     most_pieces = 128  # each is written out
+    copy_slices = tables.RESHAPES | tables.CONVOLUTIONS
+    """The operators that first make a slice with gaps dense."""
     always_realizes = False
     """Whether its predictions hold only for what `realize` gives, even with no move."""
 
@@ -140,8 +142,8 @@ class EagerRuntime(Runtime):
             for (_, cut), var in inputs.items()
             if cut is not None and math.prod(self.sample.shape(var)[: cut.axis]) > 1
         }
-        reshaped = {b.operands[0] for b in members.bindings if operator_name(b) in tables.RESHAPES}
-        return self.peak(members) + sum(map(self.sample.nbytes, with_gaps & reshaped))
+        copied = {b.operands[0] for b in members.bindings if operator_name(b) in self.copy_slices}
+        return self.peak(members) + sum(map(self.sample.nbytes, with_gaps & copied))
 
     def may_slice(self, atom: Atom) -> bool:
         plain = isinstance(atom.type.layout, layouts.Strided) and " " not in layouts.device(

@@ -40,6 +40,7 @@ _MOST_READS = 4  # of a formula that is repeated in several users
 class InductorRuntime(EagerRuntime):
     name = "inductor"
     margin = 0.95
+    copy_slices = tables.RESHAPES
     _isolated: frozenset[Binding] = frozenset()
     _overwrites_saved = False  # only without a budget
 
