@@ -30,6 +30,7 @@ from tensorcse.runtimes.inductor import source_hash
 from tensorcse.runtimes.inductor_memory import InductorRuntime, boundary
 from tensorcse.runtimes.inductor_ops import STORED
 
+_SMALL_SHARE = 1 / 16
 _LARGE = 1 << 16  # elements
 _SchedulerPass: Any = getattr(  # PyTorch 2.11 has one kind of pass for both
     custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass
@@ -122,7 +123,17 @@ class SteeredRuntime(InductorRuntime):
 
     def needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
         marked = {var for b in function.bindings if b.op == STORED for var in b.defines()}
-        return super().needed_in_memory(function, usages) | marked
+        return super().needed_in_memory(function, usages) | marked | self._small_terms(function)
+
+    def _small_terms(self, function: Function) -> set[Atom]:
+        """Of a total, such as the loss of each row. In inference a region has to end there."""
+        if self.dialect.differentiated:
+            return set()
+        nbytes, bindings = self.sample.nbytes, function.bindings
+        widest = max((nbytes(var) for binding in bindings for var in binding.defines()), default=0)
+        reductions = (b for b in bindings if operator_name(b) in tables.REDUCTIONS)
+        totals = (b for b in reductions if not any(var.type.shape for var in b.defines()))
+        return {atom for b in totals for atom in b.uses() if nbytes(atom) <= _SMALL_SHARE * widest}
 
     def _with_stores(self, planned: Planned) -> Planned:
         """Marks the formulas to store. Inductor would give each view of one a copy of its own."""

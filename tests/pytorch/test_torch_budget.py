@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import tensorcse
 from benchmarks.yardsticks.torch_compare import peak_mib
+from models.language_model import LanguageModel
 from tensorcse.errors import InputError
 from tensorcse.torch_planning import TorchPlanning
 from tests.pytorch.harness import Wrapped, compiled
@@ -250,3 +251,11 @@ def test_a_cached_plan_is_not_made_again_unless_it_warns(training, monkeypatch):
     for _ in range(2):
         with pytest.warns(UserWarning, match="cannot be met"):
             step(1000)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_loss_is_evaluated_without_the_whole_logits(backend):
+    model, x = LanguageModel(1), torch.randint(2000, (8, 256))
+    planned, reports = budgeted(model, backend, "30%")
+    assert_same(planned(x), model(x))
+    assert peak_mib(lambda: planned(x)) * MIB <= reports[0].memory.budget
