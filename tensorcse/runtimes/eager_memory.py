@@ -42,7 +42,8 @@ class EagerRuntime(Runtime):
         super().__init__(module, _main_device(module.main, sample))
         assert isinstance(module.dialect, AtenDialect)
         self.dialect, self.sample = module.dialect, sample
-        if self.device == "cpu":
+        # In training each further piece rewrites its region's sums, which costs more than faults.
+        if self.device == "cpu" and not self.dialect.differentiated:
             self.widest_piece = _HEAP_BYTES
         self._sizes = Builder(module.main.params)
 
