@@ -154,5 +154,5 @@ def test_runs_that_share_an_output_leave_one_whole_model(tmp_path):
     written = [
         repeating(n).graph.initializer[0].raw_data for n in range(4) if not runs[n].returncode
     ]
-    assert len(written) == 4
+    assert all("another run is writing it" in run.stderr for run in runs if run.returncode)
     assert onnx.load("out.onnx").graph.initializer[0].raw_data in written

@@ -79,7 +79,10 @@ class Stage:
                 written = self._folder / self.data_name
                 final = self._target.with_name(self.data_name)
                 if not _same(final, written):
-                    final.touch(exist_ok=False)  # another run may have taken the name since
+                    try:
+                        final.touch(exist_ok=False)
+                    except FileExistsError:
+                        raise InputError(f"{self._target}: another run is writing it") from None
                     undo.callback(self._remove_unless_committed, final)
                     written.replace(final)
             self.model_path.replace(self._target)
