@@ -63,6 +63,12 @@ class Function:
 BOUNDARY = "backward"
 """The operator between two passes: it takes the first's outputs, and gives their gradients."""
 
+
+def boundary_of(function: Function) -> int | None:
+    """The index of the binding between two passes, if it has two."""
+    return next((i for i, binding in enumerate(function.bindings) if binding.op == BOUNDARY), None)
+
+
 CALLEE = "callee"
 """The role of a named function that a binding calls on its operands."""
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from tensorcse.cost.roofline import CostModel
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.dialect import Permit, permits
-from tensorcse.ir.program import BOUNDARY, Binding, Function
+from tensorcse.ir.program import BOUNDARY, Binding, Function, boundary_of
 from tensorcse.ir.storage import Storages
 from tensorcse.plan.passages import Passage
 from tensorcse.plan.runtime import Runtime, Usage
@@ -49,7 +49,7 @@ class Problem:
         self.dialect = dialect = runtime.module.dialect
         self.function = Function(function.params, runtime.order(function), function.results)
         usages = runtime.usages(self.function, sample)
-        self.is_training = any(binding.op == BOUNDARY for binding in function.bindings)
+        self.is_training = boundary_of(function) is not None
         # Two passes come with their readers of overwritten values pinned already.
         storages = (
             Storages(dialect) if dialect.observable_storage and not self.is_training else None

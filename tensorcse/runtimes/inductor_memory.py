@@ -12,7 +12,7 @@ from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.dialect import Permit
-from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Var
+from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Var, boundary_of
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
@@ -161,7 +161,7 @@ class InductorRuntime(EagerRuntime):
     def needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
         """What is returned, saved, or read by a kernel that Inductor does not generate."""
         stored = set(function.results)
-        if (place := boundary(function)) is not None:
+        if (place := boundary_of(function)) is not None:
             forward = {var for binding in function.bindings[:place] for var in binding.defines()}
             stored |= forward & {a for binding in function.bindings[place:] for a in binding.uses()}
         for binding in reversed(function.bindings):
@@ -247,7 +247,7 @@ class InductorRuntime(EagerRuntime):
     def kept_apart(self, planned: Planned) -> frozenset[Binding]:
         """The copies that Inductor would compute in one kernel with their originals."""
         copies = set(planned.recomputed & set(planned.function.bindings))
-        if (place := boundary(planned.function)) is not None:  # each pass is compiled apart
+        if (place := boundary_of(planned.function)) is not None:  # each pass is compiled apart
             firsts = {binding.origin: binding for binding in planned.function.bindings[:place:-1]}
             copies -= set(firsts.values())
         stored = (each for each in copies if planned.usages[each].holding is Holding.OWN)
@@ -259,7 +259,7 @@ class InductorRuntime(EagerRuntime):
             out,
             self.sample,
             function,
-            may_relayout=self.dialect.exact_strides and boundary(function) is None,
+            may_relayout=self.dialect.exact_strides and boundary_of(function) is None,
         )
         apart, usages = self.kept_apart(planned), self.usages(function, self.sample)
         inlined: dict[Atom, Binding] = {}
@@ -277,10 +277,6 @@ class InductorRuntime(EagerRuntime):
                 inlined.clear()
         results = subgraphs.with_traced_strides(function.results)
         return replace(self.module.main, bindings=out.bindings, results=results)
-
-
-def boundary(function: Function) -> int | None:
-    return next((i for i, binding in enumerate(function.bindings) if binding.op == BOUNDARY), None)
 
 
 def _scheduled_nodes(binding: Binding) -> int:

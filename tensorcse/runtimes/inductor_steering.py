@@ -21,13 +21,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.ir.axes import members_of
-from tensorcse.ir.program import Atom, Binding, Function, Var
+from tensorcse.ir.program import Atom, Binding, Function, Var, boundary_of
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.runtimes.inductor import source_hash
-from tensorcse.runtimes.inductor_memory import InductorRuntime, boundary
+from tensorcse.runtimes.inductor_memory import InductorRuntime
 from tensorcse.runtimes.inductor_ops import STORED
 
 _SMALL_SHARE = 1 / 16
@@ -174,7 +174,7 @@ class SteeredRuntime(InductorRuntime):
         literal = copy.copy(self)
         literal._as_written = True
         state = State.initial(Problem(function, literal, self.sample))
-        if boundary(function) is not None:
+        if boundary_of(function) is not None:
             self._hold_relaid_inputs(state)
         return state.peak
 

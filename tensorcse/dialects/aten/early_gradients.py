@@ -17,7 +17,7 @@ from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.pieces import constant
 from tensorcse.ir.dialect import Permit
-from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Slot, Var
+from tensorcse.ir.program import Atom, Binding, Function, Slot, Var, boundary_of
 from tensorcse.passes.lifting import rewire
 from tensorcse.plan.sample import Sample
 
@@ -40,7 +40,8 @@ _TERMS = ("self", "other", "src", "tensors", "value")
 
 def with_early_gradients(passes: Function, dialect: AtenDialect, sample: Sample) -> Function | None:
     """None unless the one gradient is a scalar, and the backward pass is linear so far."""
-    place = next(i for i, binding in enumerate(passes.bindings) if binding.op == BOUNDARY)
+    place = boundary_of(passes)
+    assert place is not None
     forward, (boundary, *backward) = passes.bindings[:place], passes.bindings[place:]
     if [(var.type.shape, var.type.dtype in _FULL_RANGE) for var in boundary.defines()] != [((), 1)]:
         return None
