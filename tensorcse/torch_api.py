@@ -22,9 +22,10 @@ def optimize_exported(
 ) -> tuple[ExportedProgram, Report]:
     """A budget says that the program is for inference, even if its parameters need gradients."""
     planning = TorchPlanning(EagerRuntime, memory_budget, policy)
-    module = import_graph(program.graph_module, "export")
-    training = module.dialect.differentiated and planning.budget is None
-    report = planning.optimize(module, training=training)
+    module, report = planning.optimize(
+        lambda: import_graph(program.graph_module, "export"),
+        for_inference=planning.budget is not None,
+    )
     planning.warn()
     return exported.with_graph(program, export_graph(module)), report
 

@@ -5,50 +5,48 @@ from __future__ import annotations
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from tensorcse.cost import profiles
-from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.early_gradients import with_early_gradients
 from tensorcse.errors import InputError
 from tensorcse.importers.fx_types import traced_sizes
 from tensorcse.ir.axes import CHUNKED
 from tensorcse.ir.dialect import Permit
-from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.ir.program import Atom, Binding, Function, Module, Var, boundary_of
 from tensorcse.passes.lifting import rewire, snapshot
+from tensorcse.passes.sweep import MayMerge
 from tensorcse.pipeline import Merges, optimize_module
-from tensorcse.plan import graphs
+from tensorcse.plan import graphs, sharing
 from tensorcse.plan.budget import Budget
 from tensorcse.plan.details import details
 from tensorcse.plan.no_harm import keep_apart
-from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies import find_policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
-from tensorcse.plan.training import TrainingPlanner
 from tensorcse.report import MemoryReport, Report
 from tensorcse.report.details import Details
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.eager_memory import EagerRuntime
-from tensorcse.runtimes.inductor_steering import SteeredRuntime
+from tensorcse.torch_budget import Fit, MakeRuntime, Request, fit, is_rank
+from tensorcse.torch_traffic import Sizes
 
-_MOST_TRAINING_PIECES = 16  # each rewrites the sums of its region
+
+class StockIsEnoughError(Exception):
+    """Ends a compilation under a budget that the runtime meets as well by itself."""
 
 
 class TorchPlanning:
     """Serves one call of a backend or of `optimize`."""
 
     def __init__(
-        self,
-        runtime: Callable[[Module, Sample], EagerRuntime],
-        budget: object,
-        policy: object = None,
-        capture: object = None,
+        self, runtime: MakeRuntime, budget: object, policy: object = None, capture: object = None
     ) -> None:
         self._runtime, self.policy = runtime, find_policy(policy)
         if not isinstance(capture, str | os.PathLike | None):
@@ -57,6 +55,9 @@ class TorchPlanning:
         self.budget = None if budget is None else Budget.parse(budget)
         self.warnings: list[str] = []
         self.detailed = False
+        self.sizes: Sizes | None = None
+        self.share = 1.0
+        self.fit: Fit | None = None
         self._state: State | None = None
         self._merges: Merges = ()
 
@@ -64,10 +65,29 @@ class TorchPlanning:
         """All that a result depends on besides the graph and this package, for caches."""
         files = sorted(profiles.folder().glob("inductor-*.json"))
         digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-        return self.budget, self.policy.identity(), digests, torch.get_num_threads(), _is_rank()
+        threads = torch.get_num_threads()
+        return self.budget, self.share, self.policy.identity(), digests, threads, is_rank()
 
-    def optimize(self, module: Module, *, training: bool) -> Report:
+    def optimize(
+        self, load: Callable[[], Module], *, for_inference: bool = False
+    ) -> tuple[Module, Report]:
+        module = load()
+        training = module.dialect.differentiated and not for_inference
         merging = self.policy.may_merge and self.policy.merging(Sample(traced_sizes(module.main)))
+        report, original = self._optimize(module, merging, training=training)
+        if not training or merging or not report.merged:
+            return module, report
+        if (most := sharing.harmless_merging(original, module, load, self._model)) is not None:
+            merging = sharing.at_most(most, self._model(module := load())[1])
+            report, _ = self._optimize(module, merging, training=True)
+        return module, report
+
+    def _model(self, module: Module) -> tuple[EagerRuntime, Sample]:
+        return self._runtime(module, sample := Sample(traced_sizes(module.main))), sample
+
+    def _optimize(
+        self, module: Module, merging: MayMerge | None, *, training: bool
+    ) -> tuple[Report, Function]:
         functions: list[Function] = []
 
         def plan(original: Function) -> MemoryReport | None:
@@ -78,44 +98,42 @@ class TorchPlanning:
             self._merges = merges
             if training:  # its memory is known only once it is split
                 return details(module.dialect, functions[1], merges, None, None)
-            runtime = self._runtime(module, sample := Sample(traced_sizes(functions[0])))
+            sample = Sample(traced_sizes(functions[0]))
+            sample = self._state.problem.sample if self._state else sample
+            runtime = self._runtime(module, sample)
             before, after = (State.initial(Problem(each, runtime, sample)) for each in functions)
             return details(module.dialect, functions[1], merges, before, self._state or after)
 
-        return optimize_module(module, plan, merging, detail if self.detailed else None)
+        report = optimize_module(module, plan, merging, detail if self.detailed else None)
+        return report, functions[0]
 
     def _plan(self, module: Module, original: Function) -> MemoryReport | None:
         sample = Sample(traced_sizes(original))
-        runtime = self._runtime(module, sample)
         if self.capture is not None:
             graphs.save(replace(module, main=with_private_reshapes(module)), sample, self.capture)
         if self.budget is None:
             if self.policy.may_merge is not None:
                 return None
+            runtime = self._runtime(module, sample)
             self._state = state = keep_apart(original, runtime, sample, search=True)
             if state is not None:
                 module.main = runtime.realize(state.planned())
             return None
-        need = runtime.unplanned_memory(original, sample)
-        problem = Problem(with_private_reshapes(module), runtime, sample)
-        state, report = self._meet([Planner(problem, self.policy)], need, runtime.margin)
-        if state.moves or runtime.always_realizes:
-            module.main = runtime.realize(state.planned())
-        return report
+        program = with_private_reshapes(module)
+        found = self._meet(module, original, lambda _: [program])
+        if found.outcome.state.moves or found.runtime.always_realizes:
+            module.main = found.runtime.realize(found.outcome.state.planned())
+        return self.memory_report()
 
     def plan_training(self, module: Module, passes: Function, report: Report) -> Function:
-        sample = Sample(traced_sizes(module.main))
-        runtime = self._runtime(module, sample)
-        runtime.most_pieces = _MOST_TRAINING_PIECES
-        early = with_early_gradients(passes, runtime.dialect, sample)
-        problems = [Problem(each, runtime, sample) for each in (passes, early) if each]
-        if _is_rank():
-            for problem in problems:  # so that ranks on different machines agree
-                problem.cost = profiles.default(runtime.name, runtime.device)
-        need = runtime.unplanned_memory(passes, sample)
-        planners = [TrainingPlanner(problem, self.policy) for problem in problems]
-        state, report.memory = self._meet(planners, need, runtime.margin)
-        if state.problem is not problems[0]:
+        def programs(sample: Sample) -> list[Function]:
+            assert isinstance(module.dialect, AtenDialect)
+            early = with_early_gradients(passes, module.dialect, sample)
+            return [passes] if early is None else [passes, early]
+
+        found = self._meet(module, passes, programs)
+        state, report.memory = found.outcome.state, self.memory_report()
+        if boundary_of(state.problem.function) != boundary_of(passes):
             report.notes.append(
                 "The first gradients are made in the forward pass, and scaled later."
             )
@@ -123,36 +141,31 @@ class TorchPlanning:
         if sums := sum(var not in region.cuts for region in regions for var in region.outputs):
             report.notes.append(f"{sums} sums are added up piece by piece, and round differently.")
         if self.detailed:
-            report.details = details(
-                module.dialect, module.main, self._merges, State.initial(problems[0]), state
-            )
-        return runtime.realize(state.planned())
+            before = State.initial(Problem(passes, found.runtime, state.problem.sample))
+            report.details = details(module.dialect, module.main, self._merges, before, state)
+        return found.runtime.realize(state.planned())
 
     def _meet(
-        self, planners: Sequence[Planner], need: int, margin: float
-    ) -> tuple[State, MemoryReport]:
-        """The planners are for programs with the same results, the original first."""
+        self, module: Module, original: Function, programs: Callable[[Sample], list[Function]]
+    ) -> Fit:
         assert self.budget is not None
-        limit = None if self.budget.is_least else self.budget.in_bytes(need)
-        aim = (limit or 0) * margin
-        if planners[0].unplanned.predicted <= aim:
-            planners = planners[:1]
-        found = [each.within(aim, exact=True) if limit else each.least() for each in planners]
-        enough = max(aim, 1.02 * min(each.predicted for each in found))
-        outcome = min(found, key=lambda each: (max(each.predicted, enough), each.seconds))
-        if limit is not None and outcome.predicted > limit:
-            least = f"{show_bytes(outcome.predicted)} (predicted), which is used"
-            self.warnings.append(outcome.shortfall(limit, least))
-        self._state = outcome.state
-        return outcome.state, outcome.report(limit, need, self.policy.name)
+        given = self._runtime, self.budget, self.policy, self.sizes, self.share
+        self.fit = found = fit(Request(module, original, programs, *given))
+        self._state = found.outcome.state
+        if found.limit is not None and not found.is_met:
+            least = f"{show_bytes(found.outcome.predicted)} (predicted), which is used"
+            self.warnings.append(found.outcome.shortfall(found.limit, least))
+        if found.is_stock:
+            raise StockIsEnoughError
+        return found
+
+    def memory_report(self) -> MemoryReport:
+        assert self.fit is not None
+        return self.fit.outcome.report(self.fit.limit, self.fit.original, self.policy.name)
 
     def warn(self) -> None:
         while self.warnings:
             warnings.warn(f"tensorcse: {self.warnings.pop(0)}", stacklevel=3)
-
-
-def _is_rank() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def runtime_for_text(module: Module) -> EagerRuntime:
@@ -160,6 +173,8 @@ def runtime_for_text(module: Module) -> EagerRuntime:
     for function in module.functions():
         for var in (*function.params, *(var for b in function.bindings for var in b.defines())):
             var.type = var.type._replace(layout=layouts.from_text(var.type.layout))
+    from tensorcse.runtimes.inductor_steering import SteeredRuntime
+
     runtime = SteeredRuntime if module.dialect.settings["inductor"] else EagerRuntime
     return runtime(module, Sample({}))
 

@@ -9,14 +9,17 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut, Region
 from tensorcse.ir.program import Atom, Binding, Var
+from tensorcse.ir.sizes import Size
 from tensorcse.plan import passages
+from tensorcse.plan.coverage import stored, summed
 from tensorcse.plan.moves import Chunk, is_anchored
 from tensorcse.plan.problem import Step
 from tensorcse.plan.runtime import Holding, Usage
@@ -182,6 +185,8 @@ class Flood:
         problem, step = self._state.problem, self._state.steps[binding]
         if not step.repeatable or step.usage.holding is Holding.RESIDENT:
             return None
+        if not problem.runtime.may_cut(step.binding, cut):
+            return None
         tensors = [var for var in binding.defines() if var.type.shape is not None]
         index = None if value in tensors else binding.operands.index(value)
 
@@ -192,9 +197,9 @@ class Flood:
             through = passages.passage(problem, step, own)
             if through and not through.widest and (index is None or through.cuts[index] is cut):
                 return _Cuts(dict.fromkeys(tensors, own), through.cuts)
-        for follows, summed, axis in problem.dialect.sums(step.binding):
+        for follows, totals, axis in problem.dialect.sums(step.binding):
             operands = tuple(follow and like(follow.axis) for follow in follows)
-            kept = [v for i, v in enumerate(binding.results) if v in tensors and i not in summed]
+            kept = [v for i, v in enumerate(binding.results) if v in tensors and i not in totals]
             results: dict[Atom, Cut] = {var: like(axis) for var in kept if var}
             if (results.get(value) if index is None else operands[index]) is cut:
                 return _Cuts(results, operands)
@@ -261,23 +266,55 @@ class Flood:
         operand_cuts = {member: own.operands for member, own in members.items()}
         used = {*cuts.values(), *(cut for own in operand_cuts.values() for cut in own if cut)}
         alignment = math.lcm(*(cut.scale.denominator for cut in used))
-        length = state.problem.sample.shape(self._seed)[cuts[self._seed].axis]
-        region = Region(
-            ordered, self._seed, cuts, operand_cuts, 0, alignment, length, length, outputs
-        )
+        unmeasured = Region(ordered, self._seed, cuts, operand_cuts, 0, alignment, 0, 0, outputs)
+        if not outputs or (region := self._measured(unmeasured)) is None:
+            return None
         crossing = [*region.inputs(), *((var, cuts.get(var)) for var in outputs)]
         may_slice = state.problem.runtime.may_slice
         if not all(cut is None or (cut.outer == 1 and may_slice(atom)) for atom, cut in crossing):
             return None
-        if not outputs or any(state.holding(var) is Holding.VIEW for var in outputs):
+        if any(state.holding(var) is Holding.VIEW for var in outputs):
             return None
-        if (
-            (tail := self._tail(members)) is None
-            or not is_anchored(region)
-            or not may_slice(self._seed)
-        ):
+        if (tail := self._tail(members)) is None or not is_anchored(region):
             return None
         return Flooded(region, _slot(state, ordered[0]), _slot(state, ordered[-1]), tail)
+
+    def _measured(self, region: Region) -> Region | None:
+        """With its rows counted on a value whose pieces lead to all rows of each result.
+
+        After an unpadded window that is not the seed, but the shorter value that follows it.
+        """
+        problem = self._state.problem
+        for ruler in (self._seed, *reversed(region.cuts)):
+            cut = region.cuts[ruler]
+            if not isinstance(ruler, Var) or cut != Cut(cut.axis):
+                continue
+            if problem.runtime.may_slice(ruler) and _tiles(region, _rows(ruler, cut)):
+                length = problem.sample.shape(ruler)[cut.axis]
+                return replace(region, output=ruler, length=length, piece=length)
+        return None
+
+
+def _rows(atom: Atom, cut: Cut) -> Size:
+    return (atom.type.shape or ())[cut.axis]
+
+
+def _tiles(region: Region, length: Size) -> bool:
+    """Whether at every size, the pieces of that many rows leave no gap and add nothing twice."""
+    units = sizes.floordiv(length, region.alignment)
+
+    def cut_into(cut: Cut) -> Size:
+        return units * int(cut.scale * region.alignment) * cut.outer
+
+    def reaches(atom: Atom, cut: Cut) -> bool:
+        unaligned = length * cut.scale.numerator * cut.outer
+        return sizes.at_most(cut_into(cut), _rows(atom, cut)) or sizes.at_most(
+            unaligned, _rows(atom, cut) * cut.scale.denominator
+        )
+
+    return all(reaches(*pair) for pair in stored(region)) and all(
+        _rows(atom, cut) == cut_into(cut) for atom, cut in summed(region)
+    )
 
 
 def _slot(state: State, binding: Binding) -> int:

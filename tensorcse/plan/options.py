@@ -166,14 +166,15 @@ def _chunking(
     rows = room / max(footprint.inner, 1) * region.length - 2 * region.halo
     runtime, length = state.problem.runtime, (region.output.type.shape or ())[region.axis]
     least = runtime.least_rows(length) * region.alignment
-    if least >= region.length:
+    if least >= region.length or (most := runtime.most_trips(region)) < 2:
         return None
     stored = (var for var in region.cuts if state.holding(var) is Holding.OWN)
     widest = max(map(state.problem.sample.nbytes, stored), default=0)
     rows = min(rows, runtime.widest_piece / max(widest, 1) * region.length)
-    rows = max(rows, region.halo, least, region.length / runtime.most_pieces)
+    rows = max(rows, region.halo, least, region.length / most)
     units, step = math.ceil(region.length / region.alignment), region.alignment
     trips = max(2, math.ceil(units / max(1, int(rows // step))))
+    trips = trips if most == runtime.most_pieces else min(trips, most)
     region = replace(region, piece=math.ceil(units / trips) * step)
     live, first = footprint.live.copy(), footprint.first
     live[-1] = footprint.peak(region.share)
@@ -186,7 +187,7 @@ def _chunking(
     whole = sum(timing.seconds(state.steps[member]) for member in region.members)
     seconds = timing.chunking(state, region)
     finest = max(_FEWEST_FINER_TRIPS, runtime.most_pieces * _FINER_TRIPS)
-    while (trips := 2 * trips) <= min(runtime.most_pieces, finest):
+    while (trips := 2 * trips) <= min(most, finest):
         finer = replace(region, piece=math.ceil(units / trips) * step)
         if finer.piece < max(least, region.halo):
             break

@@ -17,7 +17,7 @@ from tensorcse.plan.state import State
 from tensorcse.report import MemoryReport
 from tensorcse.report.text import show_bytes, show_shape
 
-_RUNG, _MAX_RUNGS, _LOWEST_RUNG = 0.85, 8, 30  # each target is this share of the one before
+RUNG, _MAX_RUNGS, _LOWEST_RUNG = 0.85, 8, 30  # each target is this share of the one before
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class Outcome:
 
     @property
     def seconds(self) -> float:
-        return self.state.problem.timing.unplanned + self.state.extra_seconds
+        return self.state.seconds
 
     def report(self, budget: int | None, original: int, policy: str) -> MemoryReport:
         planned, problem = self.state.planned(), self.state.problem
@@ -68,37 +68,31 @@ class Planner:
     since a budget may take several attempts.
     """
 
-    spare_rungs = 1
-    """How many more are tried after one that fits, for a cheaper way down."""
+    lowest_rungs: tuple[int, ...] = (_LOWEST_RUNG,)
+    """Targets far below any floor, which give the finest pieces."""
 
     def __init__(self, problem: Problem, policy: Policy) -> None:
         self._problem, self._policy = problem, policy
         self._initial = State.initial(problem)
-        self._top: float = self._initial.peak  # the target of rung 0
+        self.top: float = self._initial.peak  # the target of rung 0
         self._rungs = {0: [self._initial]}
         self._hopeless: dict[int, int] = {0: 0}  # by rung, how many openings could not reach it
         self._outcomes: dict[tuple[Move, ...], Outcome] = {}
-        self.unplanned = self._outcome(self._initial)
+        self.unplanned = self.outcome(self._initial)
 
-    def within(self, budget: float, *, exact: bool = False) -> Outcome:
-        """The fastest plan found that is predicted to fit, or else the leanest.
-
-        With `exact`, for an allocator that wastes nothing, the budget itself is the first target.
-        """
+    def within(self, budget: float) -> Outcome:
+        """The fastest plan found that is predicted to fit, or else the leanest."""
         if self.unplanned.predicted <= budget:
             return self.unplanned
-        if exact and len(self._rungs) == 1 and 1 <= budget < self._top:
-            self._top = 0.999 * budget / _RUNG ** math.ceil(math.log(budget / self._top, _RUNG))
-        best, spare = None, self.spare_rungs
+        best = None
         for states in self._ladder(budget):
             seconds = math.inf if best is None else best.state.extra_seconds
             hopeful = (s for s in states if s.peak <= budget and s.extra_seconds < seconds)
             outcomes = (outcome for state in hopeful for outcome in self._variants(state))
             found = next((outcome for outcome in outcomes if outcome.predicted <= budget), None)
-            spare -= best is not None
-            best = found or best
-            if not spare:
-                break
+            if best is not None:  # one more rung is tried, for a cheaper way down
+                return found or best
+            best = found
         return best or self.least()
 
     def promising(self, budget: float, count: int) -> list[Outcome]:
@@ -114,45 +108,41 @@ class Planner:
 
     def leanest(self) -> list[Outcome]:
         """The fastest of the plans at the floor, and then the others by their need."""
-        lowest = self._rung(_LOWEST_RUNG)
+        lowest = self.rung(_LOWEST_RUNG)
         floor = min(state.peak for state in lowest)
-        states = [*lowest, *(state for rung in self._ladder(floor / _RUNG**2) for state in rung)]
+        states = [*lowest, *(state for rung in self._ladder(floor / RUNG**2) for state in rung)]
         found = [self.unplanned]
         for state in sorted(states, key=lambda state: state.peak):
             if state.peak < min(outcome.predicted for outcome in found):
                 found += self._variants(state)
-        return self._by_need(found)
+        near = 1.02 * min(outcome.predicted for outcome in found)
+        return sorted(found, key=lambda o: (max(o.predicted, near), o.state.extra_seconds))
 
     def openings(self, target: float) -> Iterator[State]:
         return schedules.openings(self._initial, target)
 
-    @staticmethod
-    def _by_need(found: list[Outcome]) -> list[Outcome]:
-        near = 1.02 * min(outcome.predicted for outcome in found)
-        return sorted(found, key=lambda o: (max(o.predicted, near), o.state.extra_seconds))
-
-    def _outcome(self, state: State) -> Outcome:
+    def outcome(self, state: State) -> Outcome:
         if state.moves not in self._outcomes:
             self._outcomes[state.moves] = Outcome.of(state)
         return self._outcomes[state.moves]
 
     def _variants(self, state: State) -> Iterator[Outcome]:
-        yield (plain := self._outcome(state))
+        yield (plain := self.outcome(state))
         for nbytes in self._problem.runtime.reservations(plain.predicted):
-            yield self._outcome(Reserve(nbytes).apply(state))
+            yield self.outcome(Reserve(nbytes).apply(state))
 
     def _ladder(self, budget: float) -> Iterator[list[State]]:
-        share = max(budget, 1) / max(self._top, 1)
-        first = min(max(0, math.ceil(math.log(share, _RUNG))), _LOWEST_RUNG)
+        share = max(budget, 1) / max(self.top, 1)
+        first = min(max(0, math.ceil(math.log(share, RUNG))), _LOWEST_RUNG)
         for rung in range(first, min(first + _MAX_RUNGS, _LOWEST_RUNG) + 1):
-            yield (states := self._rung(rung))
-            if self._target(rung - 2) < min(state.peak for state in states):
+            yield (states := self.rung(rung))
+            if self.target(rung - 2) < min(state.peak for state in states):
                 return
 
-    def _target(self, rung: int) -> float:
-        return self._top * _RUNG**rung
+    def target(self, rung: int) -> float:
+        return self.top * RUNG**rung
 
-    def _rung(self, rung: int) -> list[State]:
+    def rung(self, rung: int) -> list[State]:
         """The policy's plans for the target, fastest first."""
         if rung not in self._rungs:
             scouted = self._scout(rung)
@@ -165,7 +155,7 @@ class Planner:
 
     def _scout(self, rung: int) -> list[Decision]:
         """The openings from which the heuristic reaches the target, or comes nearest to it."""
-        target = self._target(rung)
+        target = self.target(rung)
         hopeless = max(count for higher, count in self._hopeless.items() if higher < rung)
         self._hopeless[rung] = hopeless
         ends: list[Decision] = []

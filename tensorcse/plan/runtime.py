@@ -113,6 +113,9 @@ class Runtime(ABC):
         """The inputs that it may store the output into, if nothing reads them later."""
         return []
 
+    def most_trips(self, region: Region) -> int:
+        return self.most_pieces
+
     def least_rows(self, length: Size) -> int:
         """In a piece of an axis of that length, counted in units of the region's alignment."""
         return 1

@@ -144,6 +144,10 @@ class State:
     def peak(self) -> int:
         return int(self.live.max(initial=0))
 
+    @property
+    def seconds(self) -> float:
+        return self.problem.timing.unplanned + self.extra_seconds
+
     def alive_at(self, slot: int) -> list[Buffer]:
         """The largest first."""
         alive = (buffer for buffer, end in self.ends.items() if buffer.start <= slot <= end)

@@ -81,8 +81,15 @@ class Compiled:
         else:
             planned = OPTIONS if self._model is SteeredRuntime else {}
             compiled = inductor.compile_graph(
-                graph, inputs, self._rewrite, None, planned, key="probe", always_rewrite=True
-            )
+                graph,
+                inputs,
+                self._rewrite,
+                None,
+                {},
+                key="probe",
+                always_rewrite=True,
+                steering=planned,
+            ).run
         state = self._states[-1]
 
         def run(*arguments: Any) -> Any:

@@ -11,15 +11,16 @@ from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.dialects.aten.pieces import Pieces, Window, shape_of, windows
-from tensorcse.ir.axes import CHUNKED, Region
+from tensorcse.ir.axes import CHUNKED, Cut, Region
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.sizes import Size
-from tensorcse.ir.types import Type
+from tensorcse.ir.types import Shape, Type
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
-from tensorcse.runtimes import fake_values, torch_kernels
+from tensorcse.runtimes import fake_values, torch_kernels, torch_workspaces
+from tensorcse.runtimes.torch_kernels import has_gaps
 
 _HEAP_BYTES = 31 << 20  # from 32 MiB on, glibc maps each block anew, and every page faults
 _LOOKUPS = tables.names("aten", "_unsafe_index embedding gather index index_select")
@@ -31,12 +32,16 @@ class EagerRuntime(Runtime):
     name = "eager"
     copies_pieces = False
     margin = 0.98
-    """The share of a budget that plans aim at, since nothing is measured."""
+    """The share of a budget that plans aim at, since they are run only afterwards."""
     most_pieces = 128  # each is written out
     copy_slices = tables.RESHAPES | tables.CONVOLUTIONS
     """The operators that first make a slice with gaps dense."""
     always_realizes = False
     """Whether its predictions hold only for what `realize` gives, even with no move."""
+    largest_probed = 0
+    """The most bytes that a kernel may make, for it to be run to measure its workspace."""
+    shortest: Sample | None = None
+    """The least sizes at which every piece is to have rows of its own."""
 
     def __init__(self, module: Module, sample: Sample) -> None:
         super().__init__(module, _main_device(module.main, sample))
@@ -46,6 +51,8 @@ class EagerRuntime(Runtime):
         if self.device == "cpu" and not self.dialect.differentiated:
             self.widest_piece = _HEAP_BYTES
         self._sizes = Builder(module.main.params)
+        # Inductor's own partitioner does, and that is what sharing must do no harm against.
+        self.merges_twins = self.dialect.differentiated and self.dialect.settings["inductor"]
 
     def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
         usages = {binding: self.usage(binding) for binding in function.bindings}
@@ -117,7 +124,16 @@ class EagerRuntime(Runtime):
         return layouts.device(type).partition(":")[0] == self.device
 
     def workspace(self, binding: Binding) -> int:
-        return torch_kernels.workspace(binding, self.sample, self.device)
+        found = self.measured_workspace(binding)
+        return (
+            torch_kernels.workspace(binding, self.sample, self.device) if found is None else found
+        )
+
+    def measured_workspace(self, binding: Binding) -> int | None:
+        """Never on a GPU, where running a kernel would show in the user's counters."""
+        if self.device != "cpu" or not self.largest_probed:
+            return None
+        return torch_workspaces.measured(binding, self.dialect, self.sample, self.largest_probed)
 
     def is_contiguous(self, atom: Atom) -> bool:
         return torch_kernels.is_contiguous(atom, self.sample)
@@ -129,7 +145,7 @@ class EagerRuntime(Runtime):
         return State.initial(Problem(function, self, self.sample)).peak
 
     def _piece_memory(self, region: Region) -> int:
-        window = self._windows(region)[0]
+        window = self._longest(region)
         inputs = {
             (atom, cut): Var(
                 atom.type if cut is None else window.piece_type(atom, cut),
@@ -144,7 +160,47 @@ class EagerRuntime(Runtime):
             if cut is not None and math.prod(self.sample.shape(var)[: cut.axis]) > 1
         }
         copied = {b.operands[0] for b in members.bindings if operator_name(b) in self.copy_slices}
+        self._close_gaps(region, members, with_gaps)
         return self.peak(members) + sum(map(self.sample.nbytes, with_gaps & copied))
+
+    def _close_gaps(self, region: Region, piece: Function, with_gaps: set[Var]) -> None:
+        """A piece has the strides of the whole only if it is a view of a sliced input."""
+        sliced = set[Atom | None](with_gaps)
+        for whole, binding in zip(region.members, piece.bindings, strict=True):
+            name = operator_name(binding)
+            if name in tables.VIEWS - tables.RESHAPES and binding.operands[0] in sliced:
+                sliced.update(binding.defines())
+                continue
+            for old, var in zip(whole.defines(), binding.defines(), strict=True):
+                layout = var.type.layout
+                if isinstance(layout, layouts.Strided) and not has_gaps(old, self.sample):
+                    order = layouts.memory_order(old.type, self.sample.size)
+                    strides = layouts.dense_strides(shape_of(var), order)
+                    var.type = var.type._replace(layout=layout._replace(strides=strides))
+
+    def _longest(self, region: Region) -> Window:
+        return min(self._windows(region), key=lambda window: self.sample.size(window.trimmed))
+
+    def largest_piece(self, region: Region, atom: Atom) -> Shape:
+        if (cut := region.cuts.get(atom)) is None:
+            return shape_of(atom)
+        window = self._windows(region)[-1]  # along a dynamic axis, it takes what is left over
+        return window.piece_type(atom, cut).shape or ()
+
+    def may_cut(self, binding: Binding, cut: Cut) -> bool:
+        return all(0 not in shape_of(atom) for atom in (*binding.uses(), *binding.defines()))
+
+    def most_trips(self, region: Region) -> int:
+        length = shape_of(region.output)[region.axis]
+        if self.shortest is None or isinstance(length, int):
+            return self.most_pieces
+        units = self.shortest.size(length) // region.alignment
+        return min(self.most_pieces, units // self._fewest_units)
+
+    @property
+    def _fewest_units(self) -> int:
+        """In a piece along a dynamic axis. Inductor compiles a size of 1 apart."""
+        return 2 if self.dialect.settings["inductor"] else 1
 
     def may_slice(self, atom: Atom) -> bool:
         plain = isinstance(atom.type.layout, layouts.Strided) and " " not in layouts.device(
@@ -162,10 +218,10 @@ class EagerRuntime(Runtime):
 
     def write_region(self, binding: Binding, usage: Usage, pieces: Pieces) -> None:
         region: Region = binding.origin
-        if region.results:  # its pieces may not overlap, so a shorter input has to compile anew
+        # Its pieces may not overlap, so a shorter input has to compile anew.
+        if region.results and not isinstance(shape_of(region.output)[region.axis], int):
             rows = region.output.origin.meta["val"].shape[region.axis]
-            unit = region.trips * region.alignment
-            fake_values.guard(rows >= min(2, region.length // unit) * unit)
+            fake_values.guard(rows >= self._fewest_units * region.trips * region.alignment)
         overwritten = None if usage.base is None else binding.operands[usage.base]
         pieces.write(self._windows(binding.origin, disjoint=overwritten is not None), overwritten)
 

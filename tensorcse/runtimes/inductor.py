@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._dynamo.utils import counters
 from torch._functorch import config as autograd_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import config
+from torch._inductor import config, custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -24,7 +26,16 @@ Rewrite = Callable[[fx.GraphModule], None]
 
 _HOOK = "joint_custom_post_pass"  # fires for inference too, and after attention is fused
 _PARTITIONER = "custom_partitioner_fn"
+_SCHEDULER_HOOK = "_pre_fusion_custom_pass"
 _RETRACE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+
+
+class Compiled(NamedTuple):
+    """`skipped` names the hooks that Inductor should have called, and did not."""
+
+    run: Callable[..., Any]
+    is_cached: bool
+    skipped: list[str]
 
 
 def compile_graph(
@@ -37,17 +48,27 @@ def compile_graph(
     key: object,
     always_rewrite: bool,
     partition: Partition | None = None,
-) -> Callable[..., Any]:
+    steering: Mapping[str, Any] | None = None,
+    backward_at_once: bool = False,
+) -> Compiled:
     """`rewrite` may depend only on its graph, `key` and this package's source, as the caches do.
 
     A hit in the outer cache skips it. `always_rewrite` uses only the inner one, of compiled code.
+    `steering` are options that give way to the user's, and a pass that runs after theirs.
     """
-    compiler = _configured(mode, options)
-    earlier = compiler.config.get(_HOOK, getattr(config, _HOOK))
-    compiler.config[_HOOK] = _ChainedPass(earlier, rewrite, key)
+    compiler, steering = _configured(mode, options), dict(steering or {})
+
+    def users(name: str) -> Any:
+        return compiler.config.get(name, getattr(config, name))
+
+    rewriting = compiler.config[_HOOK] = _ChainedPass(users(_HOOK), rewrite, key)
     if partition is not None:
-        stock = compiler.config.get(_PARTITIONER, getattr(config, _PARTITIONER))
-        compiler.config[_PARTITIONER] = _Partitioner(stock, partition)
+        compiler.config[_PARTITIONER] = _Partitioner(users(_PARTITIONER), partition)
+    scheduling = None
+    if (own := steering.pop(_SCHEDULER_HOOK, None)) is not None:
+        scheduling = _chained_scheduling(users(_SCHEDULER_HOOK), own)
+        compiler.config[_SCHEDULER_HOOK] = scheduling
+    compiler.config = steering | compiler.config
     # The partitioner's own merging takes 0.0 and -0.0 for one number.
     settings = {"cse": False, **(_RETRACE if always_rewrite else {})}
     if partition is not None:
@@ -55,25 +76,30 @@ def compile_graph(
         # A subgraph of the backward pass would overwrite the inputs that share an index with a
         # donated one of its caller.
         settings["donated_buffer"] = False
+    if backward_at_once:  # an error in it can then be caught, and no measured step compiles
+        settings["force_non_lazy_backward_lowering"] = True
+    traced, generated = _cache_hits()
     with autograd_config.patch(settings):
-        compiled: Callable[..., Any] = compiler(module, inputs)
-    return compiled
+        run = compiler(module, inputs)
+    is_cached, has_cached_code = map(operator.gt, _cache_hits(), (traced, generated))
+    skipped = [] if rewriting.has_run or is_cached else [_HOOK]
+    if scheduling is not None and not (scheduling.has_run or has_cached_code):
+        skipped.append(_SCHEDULER_HOOK)
+    return Compiled(run, is_cached, skipped)
+
+
+def _cache_hits() -> tuple[int, int]:
+    return counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
 
 
 def mark_of(module: fx.GraphModule, key: object) -> Path:
-    """A file beside Inductor's caches, to note that a graph has to be rewritten every time."""
-    digest = hashlib.sha256(repr((module.code, key)).encode()).hexdigest()
+    """A file beside Inductor's caches, for what a hit in them would not tell about a graph."""
+    text = module.print_readable(print_output=False, include_stride=True, include_device=True)
+    inputs = (n.meta.get("example_value") for n in module.graph.find_nodes(op="placeholder"))
+    trained = [getattr(value, "requires_grad", False) for value in inputs]
+    modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+    digest = hashlib.sha256(repr((text, trained, modes, key, source_hash())).encode()).hexdigest()
     return Path(cache_dir(), f"tensorcse-{digest[:32]}")
-
-
-def sizes_at_hand(inputs: Sequence[Any]) -> list[int]:
-    """What the dynamic sizes are in this call. The caches leave that out."""
-    return [each.node.hint for each in inputs if isinstance(each, torch.SymInt)]
-
-
-def release_cuda_graphs() -> None:
-    if torch.cuda.is_initialized():
-        _configured("reduce-overhead", {}).reset()
 
 
 def _configured(mode: str | None, options: Mapping[str, Any]) -> Any:
@@ -93,7 +119,7 @@ class _ChainedPass(CustomGraphPass):
     def __init__(self, earlier: Any, rewrite: Rewrite, key: object) -> None:
         passes = earlier if isinstance(earlier, list | tuple) else [earlier]
         self._earlier = [each for each in passes if each is not None]
-        self._rewrite, self._key = rewrite, key
+        self._rewrite, self._key, self.has_run = rewrite, key, False
 
     def __call__(self, graph: fx.Graph) -> None:
         for each in self._earlier:
@@ -102,12 +128,43 @@ class _ChainedPass(CustomGraphPass):
         if "desc" in graph.output_node().meta:
             stable_topological_sort(graph)  # Inductor's patterns leave it unsorted
             assert graph.owning_module is not None
+            self.has_run = True
             self._rewrite(graph.owning_module)
 
     def uuid(self) -> Any:
         """None turns the caches off, as a user's pass without a key does in Inductor."""
         keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._earlier]
         return None if None in keys else (source_hash(), repr(self._key), *keys)
+
+
+_SchedulerPass: Any = getattr(  # PyTorch 2.11 has one kind of pass for both
+    custom_graph_pass, "CustomSchedulerPass", CustomGraphPass
+)
+
+
+class _Scheduling:
+    """The user's pass over the scheduler's nodes, and then ours."""
+
+    def __init__(self, theirs: Any, own: Any) -> None:
+        self._passes, self.has_run = [each for each in (theirs, own) if each is not None], False
+
+    def __call__(self, nodes: list[Any]) -> list[Any]:
+        self.has_run = True
+        return functools.reduce(lambda nodes, each: each(nodes), self._passes, nodes)
+
+    def __deepcopy__(self, memo: object) -> _Scheduling:
+        return self
+
+
+class _KeyedScheduling(_Scheduling, _SchedulerPass):  # type: ignore[misc]
+    def uuid(self) -> Any:
+        return tuple(each.uuid() for each in self._passes)
+
+
+def _chained_scheduling(theirs: Any, own: Any) -> _Scheduling:
+    """A user's pass without a key turns the caches off, as it does in Inductor."""
+    has_key = theirs is None or (isinstance(theirs, _SchedulerPass) and theirs.uuid())
+    return (_KeyedScheduling if has_key else _Scheduling)(theirs, own)
 
 
 class _Partitioner(CustomPartitionerFn):
@@ -121,15 +178,17 @@ class _Partitioner(CustomPartitionerFn):
         return self._partition(gm, stock, options["num_fwd_outputs"])
 
     def uuid(self) -> Any:
-        """It runs on every compilation; each pass's code is cached by that pass's graph."""
-        return source_hash()
+        if self._stock is min_cut_rematerialization_partition:
+            return source_hash()
+        theirs = self._stock.uuid() if isinstance(self._stock, CustomPartitionerFn) else None
+        return theirs and (source_hash(), theirs)
 
     def __deepcopy__(self, memo: object) -> _Partitioner:
         return self
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         """Inductor pickles its configuration to make a cache key."""
-        return str, (self.uuid(),)
+        return str, (str(self.uuid()),)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The memory that PyTorch's own kernels need while they run, besides their results."""
+"""Estimates of a kernel's workspace, for a GPU and for kernels too large to be measured."""
 
 from __future__ import annotations
 
@@ -26,6 +26,16 @@ def is_contiguous(atom: Atom, sample: Sample) -> bool:
     return order == sorted(order)
 
 
+def has_gaps(atom: Atom, sample: Sample) -> bool:
+    """As a slice has, such as `logits[:, :-1]`; a stretched axis counts too."""
+    layout, shape = atom.type.layout, sample.shape(atom)
+    if not isinstance(layout, layouts.Strided):
+        return False
+    dense = layouts.dense_strides(shape, layouts.memory_order(atom.type, sample.size))
+    strides = zip(shape, layout.strides, dense, strict=True)
+    return any(size > 1 and sample.size(stride) != step for size, stride, step in strides)
+
+
 def workspace(binding: Binding, sample: Sample, device: str) -> int:
     name, nbytes = operator_name(binding), sample.nbytes
     if name in tables.CONVOLUTIONS:
@@ -46,7 +56,8 @@ def workspace(binding: Binding, sample: Sample, device: str) -> int:
     if name in tables.ATTENTION:
         return _attention(binding, sample, device)
     if name in _COPY_UNLESS_CONTIGUOUS:
-        return sum(nbytes(atom) for atom in binding.uses() if not is_contiguous(atom, sample))
+        odd = (a for a in binding.uses() if has_gaps(a, sample) or not is_contiguous(a, sample))
+        return sum(map(nbytes, odd))
     return _casts(binding, sample) if device == "cpu" else 0
 
 

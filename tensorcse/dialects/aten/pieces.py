@@ -15,6 +15,7 @@ from tensorcse.ir.axes import Cut, Region
 from tensorcse.ir.program import Atom, Binding, Function, Opaque, Slot, Var
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Shape, Type
+from tensorcse.plan.coverage import require_cover, stored, summed
 from tensorcse.plan.sample import Sample
 
 Input = tuple[Atom, Cut | None]
@@ -49,6 +50,22 @@ def _spread(region: Region, units: Size) -> list[Window]:
     trimmed = units - 1 - sizes.floordiv(units + trips - 2, trips)
     leads = (sizes.floordiv(trimmed * trip, trips - 1) for trip in range(trips))
     return [Window(region, lead, trimmed) for lead in leads]
+
+
+def verify_cover(windows: Sequence[Window], sample: Sample) -> None:
+    """At the sample's sizes, every row of a result is made, and every term of a sum added once."""
+    region = windows[0].region
+    for once, values in ((False, stored(region)), (True, summed(region))):
+        for atom, cut in values:
+            rows, spans = sample.shape(atom)[cut.axis], []
+            for window in windows:
+                start = sample.size(window.rows(window.lead, cut))
+                stop = start + rows - sample.size(window.rows(window.trimmed, cut))
+                # The rows next to a trimmed end come out wrong.
+                spans.append(
+                    (start + region.halo * (start > 0), stop - region.halo * (stop < rows))
+                )
+            require_cover(getattr(atom, "name", ""), spans, rows, once=once)
 
 
 @dataclass
@@ -106,6 +123,7 @@ class Window:
             whole: Any = operands[entry.index] if isinstance(entry, Slot) else entry
             size = stated[cut.axis] = out.add(whole, out.number(-self.rows(self.trimmed, cut)))
             if isinstance(size, Var):
+                size.type = layouts.integer(shape_of(binding.defines()[0])[cut.axis])
                 slot = stated[cut.axis] = entry if isinstance(entry, Slot) else Slot(len(operands))
                 operands[slot.index : slot.index + 1] = [size]
         if name in tables.RESHAPES:  # a slice may lack the strides that a view needs
@@ -123,6 +141,7 @@ class Pieces:
 
     def write(self, windows: Sequence[Window], overwritten: Atom | None) -> None:
         """The result takes the storage of the input `overwritten`, if there is one."""
+        verify_cover(windows, self.sample)
         out, region = self.out, windows[0].region
         sources = {
             (atom, cut): self.source(region, atom, None if atom is overwritten else cut)

@@ -1,0 +1,148 @@
+"""One call of a backend: from Dynamo's graph to the function that stands for it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from tensorcse.dialects.aten.two_passes import UnsplittableError
+from tensorcse.errors import InputError
+from tensorcse.exporters.fx import export_in_place
+from tensorcse.importers.fx import Runtime, import_graph
+from tensorcse.report import Report
+from tensorcse.runtimes import dynamo, eager, fake_values, partitioning
+from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.runtimes.partitioning import Passes
+from tensorcse.torch_budget import MakeRuntime
+from tensorcse.torch_planning import TorchPlanning
+from tensorcse.torch_traffic import Sizes, Traffic
+from tensorcse.torch_watch import SEVERAL_GRAPHS, Promise, Watch
+
+Compiled = Callable[..., Any]
+
+
+class Compilation:
+    """Holds back what it has to say until it has succeeded: Dynamo may abandon an attempt."""
+
+    runtime: Runtime
+
+    def __init__(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], own: Mapping[str, Any]
+    ) -> None:
+        """`own` are the options that are not the runtime's."""
+        report = own.get("report")
+        if not (report is None or callable(report) or isinstance(report, str | os.PathLike)):
+            raise InputError(f"the option 'report' must be a function or a file, not {report!r}")
+        is_page = isinstance(report, str | os.PathLike)
+        self._on_report = _page_writer(Path(report).absolute()) if report and is_page else report
+        self._graph, self._inputs, self._own = graph, inputs, own
+        self._planning = self._new_planning(own.get("memory_budget"))
+        self._reports: list[Report] = []
+
+    def _new_planning(self, budget: object) -> TorchPlanning:
+        options = self._own.get("policy"), self._own.get("capture")
+        planning = TorchPlanning(self._model(steered=budget is not None), budget, *options)
+        planning.detailed = self._on_report is not None
+        return planning
+
+    def _model(self, *, steered: bool) -> MakeRuntime:
+        raise NotImplementedError
+
+    def _compile(self) -> tuple[Compiled, Promise]:
+        raise NotImplementedError
+
+    def compile(self) -> Compiled:
+        planning = self._planning
+        if planning.budget is None:
+            return self._compile()[0]
+        weights = (each for each in self._inputs if isinstance(each, torch.nn.Parameter))
+        model = tuple(fake_values.hint(weight.numel()) for weight in weights)
+        key = self.runtime, planning.budget, torch.is_grad_enabled(), model
+        traffic = dynamo.frame_notes().setdefault(key, Traffic())
+        axes = dynamo.input_sizes(self._graph, self._inputs)
+        planning.sizes, planning.share = (sizes := Sizes(axes, traffic)), traffic.share
+        compiled, promise = self._compile()
+        for condition in planning.fit.guards if planning.fit else ():
+            fake_values.guard(condition)
+        sizes.note_compilation()
+        if traffic.compilations == dynamo.most_compilations():
+            planning.warnings.append(
+                "Dynamo has reached its recompile_limit, so a call that no graph so far serves "
+                "will run uncompiled, outside the memory budget"
+            )
+        if dynamo.ends_at_a_break(self._graph):
+            promise.is_told = True
+            planning.warnings.append(SEVERAL_GRAPHS)
+        watch = Watch(compiled, self._inputs, axes, traffic, promise)
+        dynamo.guard_flag(watch, "holds")
+        return watch
+
+    def deliver(self) -> None:
+        self._planning.warn()
+        while self._on_report is not None and self._reports:
+            self._on_report(self._reports.pop(0))
+
+    def _promise(self) -> Promise:
+        """Of the plan that has just been made."""
+        planning = self._planning
+        if (fit := planning.fit) is not None:
+            return Promise(fit.allowed, fit.used)
+        if planning.budget is not None and not planning.warnings:
+            planning.warnings.append(
+                "the memory budget is not applied, since PyTorch did not call the partitioner"
+            )
+        return Promise(None)
+
+    def _rewrite(self, planning: TorchPlanning, graph: fx.GraphModule) -> None:
+        module, report = planning.optimize(lambda: import_graph(graph, self.runtime))
+        self._reports.append(report)
+        export_in_place(module)
+        if module.dialect.differentiated and planning.budget is None:
+            partitioning.save_reads_of_overwritten_inputs(graph.graph)
+
+    def _partition(
+        self, joint: fx.GraphModule, stock: Callable[[], Passes], outputs: int
+    ) -> Passes:
+        must_save = partitioning.marked_to_save(joint.graph)  # the user's, before any other
+        partitioning.save_reads_of_overwritten_inputs(joint.graph)
+        theirs, module = stock(), import_graph(joint, self.runtime)
+        try:
+            function = partitioning.two_passes(module, outputs, must_save, theirs[1].graph)
+        except UnsplittableError as error:
+            self._planning.warnings.append(f"the memory budget is not applied, since {error}")
+            return theirs
+        planned = self._planning.plan_training(module, function, self._reports[-1])
+        return partitioning.split(module, planned, outputs)
+
+
+class EagerCompilation(Compilation):
+    runtime = "eager"
+
+    def _model(self, *, steered: bool) -> MakeRuntime:
+        return EagerRuntime
+
+    def _compile(self) -> tuple[Compiled, Promise]:
+        rewrite = functools.partial(self._rewrite, self._planning)
+        partition = None if self._planning.budget is None else self._partition
+        return eager.compile_graph(self._graph, self._inputs, rewrite, partition), self._promise()
+
+
+@functools.cache
+def _page_writer(path: Path) -> Callable[[Report], None]:
+    """A page shows every graph that this process has compiled for it."""
+    from tensorcse.report import page
+
+    page.require(path)
+    reports: list[Report] = []
+
+    def add(report: Report) -> None:
+        reports.append(report)
+        page.save(path, "torch.compile", reports)
+
+    return add
