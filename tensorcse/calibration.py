@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -96,12 +97,13 @@ def measure(
 ) -> list[Trial]:
     start, trials = time.monotonic(), []
     probes = import_module(f"tensorcse.probes.{RUNTIMES[runtime].probes}").probes
-    for trial in probes(runtime, device, threads, seed):
-        trials.append(trial)
-        done = (time.monotonic() - start) / seconds
-        on_step(f"timing {runtime}: {min(done, 1):.0%}, {len(trials)} programs")
-        if done >= 1 and len(trials) >= _LEAST_TRIALS:
-            break
+    with closing(probes(runtime, device, threads, seed)) as timed:  # they may keep a process
+        for trial in timed:
+            trials.append(trial)
+            done = (time.monotonic() - start) / seconds
+            on_step(f"timing {runtime}: {min(done, 1):.0%}, {len(trials)} programs")
+            if done >= 1 and len(trials) >= _LEAST_TRIALS:
+                break
     return trials
 
 

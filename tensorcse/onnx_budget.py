@@ -20,7 +20,7 @@ from tensorcse.plan.planner import Outcome, Planner
 from tensorcse.plan.policies.base import Heuristic, Policy
 from tensorcse.report import MemoryReport
 from tensorcse.report.text import show_bytes
-from tensorcse.runtimes import measuring
+from tensorcse.runtimes import measuring, time_limits
 
 _MAX_ATTEMPTS, _LEANEST_MEASURED = 6, 10
 _WORTH_MEASURING = 0.9  # of the least need so far
@@ -38,15 +38,20 @@ class Scale:
 
     def __init__(self, feeds: Mapping[str, Any], scratch: Path | None) -> None:
         self._feeds, self._scratch, self._loaded = feeds, scratch, 0
+        self._limit: float | None = None
 
     def original(self, model: OnnxModel, path: Path | None, predicted: int) -> int | None:
         """None if it does not fit in this machine."""
         from tensorcse.check.checker import ADVICE, runnable  # predictions do without the runtime
 
+        self._limit = time_limits.for_original(model.proto, self._feeds)
         with runnable(model, path) as file:
             try:
                 if predicted < 0.8 * machine_bytes():
-                    self._loaded, working, _, _ = measuring.working_memory(file, self._feeds)
+                    self._loaded, working, _, seconds = measuring.working_memory(
+                        file, self._feeds, predicted=predicted, time_limit=self._limit
+                    )
+                    self._limit = time_limits.for_result(max(seconds))
                     return working
             except measuring.OutOfMemoryError:
                 pass
@@ -55,11 +60,13 @@ class Scale:
             self._loaded = measuring.loaded_memory(file)
         return None
 
-    def candidate(self, model: OnnxModel) -> int | None:
+    def candidate(self, model: OnnxModel, predicted: int = 0) -> int | None:
         with tempfile.TemporaryDirectory(prefix=".tensorcse-", dir=self._scratch) as folder:
             writing.write(model, file := Path(folder, "result.onnx"))
             try:
-                return measuring.working_memory(file, self._feeds, self._loaded).working
+                return measuring.working_memory(
+                    file, self._feeds, self._loaded, predicted=predicted, time_limit=self._limit
+                ).working
             except measuring.OutOfMemoryError:
                 return None
 

@@ -38,6 +38,7 @@ from tensorcse.plan.state import State
 from tensorcse.report import CheckedRun, MemoryReport, Report
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.measuring import can_measure
+from tensorcse.runtimes.onnxruntime import require_installed
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class MemoryJob:
         self._needs_sample = options.budget is not None or options.predict_only
         self._checks = (options.check or self._given is not None) and not options.predict_only
         if self._checks:
-            import tensorcse.runtimes.onnxruntime  # noqa: F401 - names the extra if it is missing
+            require_installed()
         wanted = plan is not None or options.save_plan is not None
         self.chosen = stored.Plan(stored.fingerprint(module.main) if wanted else "", {}, ())
         self._replayed = None if plan is None else self._load(plan)
@@ -223,7 +224,9 @@ class MemoryJob:
             self._skip_check_at_fixed_sizes()
 
         def weigh(outcome: Outcome) -> int | None:
-            return scale.candidate(problem.export(outcome.state)) if scale else None
+            return (
+                scale.candidate(problem.export(outcome.state), outcome.predicted) if scale else None
+            )
 
         search = BudgetSearch(problem, self._policy, weigh if scale else None, self._on_step)
         failures: list[CheckError] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ from tensorcse.plan import no_harm
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
+from tensorcse.runtimes import time_limits
+from tensorcse.runtimes.child import Child, CrashError, OutOfMemoryError
+from tensorcse.runtimes.onnxruntime import RejectedError, Session
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -157,8 +161,6 @@ def _sizes_from_data(
                 places[factor], settled[factor] = (var, axis), 1
     if not places:
         return {}
-    from tensorcse.runtimes.onnxruntime import RejectedError, Session
-
     code = Code({})
     extents = [code.extent(*place) for place in places.values()]
     whole = Function(main.params, main.bindings + code.bindings, extents)
@@ -170,12 +172,14 @@ def _sizes_from_data(
     del source.proto.graph.output[:]
     names = [source.proto.graph.output.add(name=f"tensorcse.{i}").name for i in range(len(extents))]
     origin = replace(module.origin, model=source, pinned=[])
-    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
+    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder, Child() as child:
         writing.write(
             export_onnx(Module(module.dialect, probe, origin)), path := Path(folder, "probe.onnx")
         )
         try:
-            found = Session(path, as_written=True).run(feeds)
-        except RejectedError:
+            child.hold(partial(Session, path, as_written=True))
+            limit = time_limits.for_original(source.proto, feeds)
+            found = child.call(Session.run, feeds, limit=limit)
+        except (RejectedError, CrashError, OutOfMemoryError):
             return {}  # measuring the model reports why
     return {factor: int(found[name][0]) for factor, name in zip(places, names, strict=True)}

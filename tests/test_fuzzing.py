@@ -128,12 +128,17 @@ def test_plans(folder):
     )
     assert tensorcse.optimize(source, plan=path)[1].memory.regions == 1
 
+    checked = set()
+
     @seeded(200)
     @given(damaged(plan))
     def check(text):
         path.write_text(text)
         with suppress(InputError):
-            assert tensorcse.optimize(source, plan=path, check=True)[1].checked
+            result = tensorcse.optimize(source, plan=path)[0].SerializeToString()
+            if result not in checked:  # a check starts a process
+                checked.add(result)
+                assert tensorcse.optimize(source, plan=path, check=True)[1].checked
 
     check()
 

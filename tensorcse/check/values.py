@@ -16,6 +16,7 @@ from tensorcse.check.uses import Uses
 from tensorcse.errors import InputError
 from tensorcse.ir.constants import Array
 from tensorcse.report.text import show_shapes
+from tensorcse.runtimes.time_limits import InventedFeeds
 
 MAX_INVENTED_ELEMENTS = 1 << 31
 
@@ -74,14 +75,14 @@ def invent_values(
             "too many to invent; pass real ones with --inputs"
         )
     try:
-        return {
-            spec.name: [invent(spec) for _ in range(_SEQUENCE_ITEMS)]
-            if spec.sequence
-            else invent(spec)
-            for spec in inputs
-        }
+        feeds = InventedFeeds()
+        for spec in inputs:
+            feeds[spec.name] = (
+                [invent(spec) for _ in range(_SEQUENCE_ITEMS)] if spec.sequence else invent(spec)
+            )
     except (MemoryError, ValueError) as error:
         raise InputError(f"inputs of {show_shapes(shapes)} do not fit in memory") from error
+    return feeds
 
 
 def _floats(rng: Generator, shape: tuple[int, ...], caution: Caution, setting: bool) -> Any:

@@ -6,6 +6,7 @@ import itertools
 import random
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,20 +20,23 @@ from tensorcse.passes.simplify import simplify
 from tensorcse.plan.state import State
 from tensorcse.probes import onnx_blocks
 from tensorcse.probes.trials import interleaved, some_plan, typical
+from tensorcse.runtimes import time_limits
+from tensorcse.runtimes.child import Child, OutOfMemoryError
 from tensorcse.runtimes.onnxruntime import RejectedError, Session
 
 Feeds = Mapping[str, Any]
 
 
 def probes(runtime: str, device: str, threads: int, seed: int) -> Iterator[Trial]:
-    for index in itertools.count():
-        rng = random.Random(f"{seed} {index}")
-        (proto, feeds), plans = onnx_blocks.generate(rng)
-        try:
-            yield trial(reading.from_proto(proto), feeds, plans, rng, threads, device)
-        except RejectedError:  # a kernel that this build or device lacks
-            if index == 0:
-                raise
+    with Child() as child:
+        for index in itertools.count():
+            rng = random.Random(f"{seed} {index}")
+            (proto, feeds), plans = onnx_blocks.generate(rng)
+            try:
+                yield trial(reading.from_proto(proto), feeds, plans, rng, threads, device, child)
+            except (RejectedError, OutOfMemoryError):  # more than this build or device can do
+                if index == 0:
+                    raise
 
 
 def problem_of(model: OnnxModel, feeds: Feeds, device: str = "cpu") -> OnnxProblem:
@@ -42,21 +46,44 @@ def problem_of(model: OnnxModel, feeds: Feeds, device: str = "cpu") -> OnnxProbl
 
 
 def trial(
-    model: OnnxModel, feeds: Feeds, plans: int, rng: random.Random, threads: int, device: str
+    model: OnnxModel,
+    feeds: Feeds,
+    plans: int,
+    rng: random.Random,
+    threads: int,
+    device: str,
+    child: Child | None = None,
 ) -> Trial:
     problem = problem_of(model, feeds, device)
     states = [State.initial(problem), *(some_plan(problem, rng) for _ in range(plans))]
     states = list({state.moves: state for state in states}.values())
-    seconds = typical(times(problem, states, feeds, threads, rounds=3))
+    seconds = typical(times(problem, states, feeds, threads, rounds=3, child=child))
     return Trial([Timed(problem.timing.runs(a), b) for a, b in zip(states, seconds, strict=True)])
 
 
 def times(
-    problem: OnnxProblem, states: Sequence[State], feeds: Feeds, threads: int, rounds: int
+    problem: OnnxProblem,
+    states: Sequence[State],
+    feeds: Feeds,
+    threads: int,
+    rounds: int,
+    child: Child | None = None,
 ) -> list[list[float]]:
-    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
-        sessions = []
-        for index, state in enumerate(states):
-            writing.write(problem.export(state), path := Path(folder, f"{index}.onnx"))
-            sessions.append(Session(path, threads=threads, device=problem.runtime.device))
-        return interleaved([partial(session.run, feeds) for session in sessions], rounds)
+    """Pass a `child` to save starting one."""
+    with (
+        tempfile.TemporaryDirectory(prefix="tensorcse-") as folder,
+        nullcontext(child) if child else Child() as child,
+    ):
+        paths = [Path(folder, f"{index}.onnx") for index in range(len(states))]
+        for state, path in zip(states, paths, strict=True):
+            writing.write(problem.export(state), path)
+        child.hold(partial(_sessions, paths, threads, problem.runtime.device))
+        return child.call(_time, feeds, rounds, limit=time_limits.for_finite_work())
+
+
+def _sessions(paths: Sequence[Path], threads: int, device: str) -> list[Session]:
+    return [Session(path, threads=threads, device=device) for path in paths]
+
+
+def _time(sessions: Sequence[Session], feeds: Feeds, rounds: int) -> list[list[float]]:
+    return interleaved([partial(session.run, feeds) for session in sessions], rounds)

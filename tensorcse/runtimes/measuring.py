@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
-import importlib.util
-import json
-import signal
-import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorcse.errors import TensorcseError
+from tensorcse.runtimes import cgroups, onnxruntime, time_limits
+from tensorcse.runtimes.child import Child, CrashError, TimeLimitError
+from tensorcse.runtimes.child import OutOfMemoryError as OutOfMemoryError
+from tensorcse.runtimes.measuring_child import Trial
 
-_CHILD = Path(__file__).with_name("measuring_child.py")
-_ALLOCATION_FAILURES = (
-    "Failed to allocate memory",
-    "bad_alloc",
-    "bad allocation",
-    "MemoryError",
-    "out of memory",
-)
+_RUNS = 3
+_TIMED_SECONDS, _MOST_TIMED = 1.2, 50
 
 
 class MeasuringError(TensorcseError):
     """No figure could be had."""
 
 
-class OutOfMemoryError(MeasuringError):
-    """The model does not fit in this machine."""
-
-
 class ModelRejectedError(MeasuringError):
-    """ONNX Runtime refused the model or its inputs."""
+    """ONNX Runtime refused the model or its inputs, or crashed or hung on them."""
 
 
 class Setting(NamedTuple):
@@ -64,7 +56,7 @@ class Measurement(NamedTuple):
 
 
 def can_measure() -> bool:
-    return sys.platform == "linux" and importlib.util.find_spec("onnxruntime") is not None
+    return sys.platform == "linux" and onnxruntime.is_installed()
 
 
 def working_memory(
@@ -72,22 +64,34 @@ def working_memory(
     feeds: Mapping[str, Any],
     baseline_loaded: int | None = None,
     setting: Setting = _DEFAULT,
+    *,
+    predicted: int = 0,
+    time_limit: float | None = None,
 ) -> Measurement:
-    """`feeds` are arrays; `baseline_loaded` is the `loaded` of the original model."""
+    """`feeds` are arrays; `baseline_loaded` is the `loaded` of the original model.
+
+    No trial starts if a container has no room for the `predicted` working memory.
+    `time_limit` is for each run.
+    """
     require_tensors(feeds)
-    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
-        files = {name: str(Path(folder, f"{index}.npy")) for index, name in enumerate(feeds)}
-        for name, file in files.items():
-            array = np.asarray(feeds[name], str if feeds[name].dtype == object else None)
-            np.save(file, array, allow_pickle=False)
-        found = _in_fresh_process(path, files, setting)
-    excess = 0 if baseline_loaded is None else max(0, found.loaded - baseline_loaded)
-    return found._replace(working=max(0, found.working) + excess)
+    if setting.device == "cpu" and predicted > cgroups.free_bytes():
+        raise OutOfMemoryError(f"{path.name} would run out of memory; {cgroups.ADVICE}")
+    with _trial(path, feeds, setting) as child:
+        ask = partial(child.call, limit=time_limit or time_limits.for_finite_work())
+        seconds: list[Any] = [ask(Trial.run) for _ in range(_RUNS)][-1:]  # two grow the arena
+        loaded, working, process_peak = ask(Trial.memory)
+        while setting.timed and (
+            len(seconds) < 2 or (sum(seconds) < _TIMED_SECONDS and len(seconds) < _MOST_TIMED)
+        ):
+            seconds.append(ask(Trial.run))
+    excess = 0 if baseline_loaded is None else max(0, loaded - baseline_loaded)
+    return Measurement(loaded, max(0, working) + excess, process_peak, seconds)
 
 
 def loaded_memory(path: Path) -> int:
     """The baseline for an original that cannot be run. Mapped weights count in full."""
-    return _in_fresh_process(path, None, _DEFAULT).loaded
+    with _trial(path, {}, _DEFAULT) as child:
+        return child.call(Trial.loaded, limit=time_limits.for_finite_work())
 
 
 def require_tensors(feeds: Mapping[str, Any]) -> None:
@@ -96,31 +100,29 @@ def require_tensors(feeds: Mapping[str, Any]) -> None:
             raise MeasuringError(f"memory cannot be measured: input {name!r} is not a tensor")
 
 
-def _in_fresh_process(
-    path: Path, feed_files: Mapping[str, str] | None, setting: Setting
-) -> Measurement:
+@contextmanager
+def _trial(path: Path, feeds: Mapping[str, Any], setting: Setting) -> Iterator[Child]:
     if not can_measure():
         raise MeasuringError("measuring memory needs Linux and the 'onnxruntime' extra")
-    search_path = [entry for entry in sys.path if isinstance(entry, str)]
-    request = {"model": str(path), "feed_files": feed_files, **setting._asdict()}
-    child = subprocess.run(
-        [sys.executable, "-P", str(_CHILD)],  # its folder would hide onnxruntime
-        input=json.dumps([search_path, request]),
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
-    if child.returncode == -signal.SIGKILL:
-        raise OutOfMemoryError(f"{path.name} was killed while it ran, most likely for its memory")
-    if child.returncode:
-        reason = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
-        raise MeasuringError(f"measuring {path.name} failed: {reason}")
-    answer = json.loads(child.stdout.splitlines()[-1])
-    if missing := answer.get("missing"):
-        raise MeasuringError(f"the device {setting.device!r} cannot be used: {missing}")
-    if (refusal := answer.get("refusal")) is None:
-        return Measurement(**answer)
-    if any(text in refusal for text in _ALLOCATION_FAILURES):
-        raise OutOfMemoryError(f"{path.name} needs more memory than this machine has")
-    raise ModelRejectedError(f"ONNX Runtime rejected {path.name}: {refusal}")
+    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder, Child() as child:
+        files = _save(feeds, Path(folder))
+        try:
+            child.hold(partial(Trial, path, files, setting.threads, setting.device))
+            yield child
+        except onnxruntime.RejectedError as error:
+            raise ModelRejectedError(f"ONNX Runtime rejected {path.name}: {error}") from error
+        except (CrashError, TimeLimitError) as error:
+            raise ModelRejectedError(f"{path.name} cannot be measured: {error}") from error
+
+
+def _save(feeds: Mapping[str, Any], folder: Path) -> dict[str, Path]:
+    files = {name: folder / f"{index}.npy" for index, name in enumerate(feeds)}
+    try:
+        for name, file in files.items():
+            array = np.asarray(feeds[name], str if feeds[name].dtype == object else None)
+            np.save(file, array, allow_pickle=False)
+    except OSError as error:
+        raise MeasuringError(
+            f"a temporary file in {folder.parent} cannot be written: {error.strerror or error}"
+        ) from error
+    return files

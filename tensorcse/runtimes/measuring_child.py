@@ -1,20 +1,52 @@
-"""The script that `measuring` starts: one JSON request on stdin, one JSON answer on stdout.
-
-It imports nothing of tensorcse, so that the process holds only what a user's would.
-"""
+"""What `measuring` does in its child. It imports no more than a user's process would."""
 
 import contextlib
 import ctypes
-import json
-import os
-import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
+from tensorcse.runtimes.gpu_memory import GpuMemory
+from tensorcse.runtimes.onnxruntime import Session, load_provider
+
 _PROCESS = Path("/proc/self")
-_RUNS = 3
-_TIMED_SECONDS, _MOST_TIMED = 1.2, 50
-_FATAL_ONLY = 4
+
+
+class Trial:
+    """A loaded model, and the memory that it has taken."""
+
+    def __init__(self, model: Path, feeds: Mapping[str, Path], threads: int, device: str) -> None:
+        load_provider(device)
+        self._feeds = {name: np.load(file) for name, file in feeds.items()}
+        self._gpu = None if device == "cpu" else GpuMemory()
+        self._libraries, empty = _mapped_files(), _resident()
+        self._session = Session(model, threads=threads, device=device)
+        self._before = self._gpu.taken() if self._gpu else _resident()
+        self._loaded = self._before if self._gpu else self._before - empty
+        self._mapped, self._loading_peak = _status("RssFile"), _status("VmHWM")
+        (_PROCESS / "clear_refs").write_text("5")  # resets the high-water mark
+
+    def loaded(self) -> int:
+        """With mapped weights in full, for a model that is not run."""
+        absent = (n for key, n in _mapped_files().items() if key not in self._libraries)
+        return self._loaded + sum(absent)
+
+    def run(self) -> float:
+        """Outputs come back to the host, so a device has finished too."""
+        start = time.perf_counter()
+        self._session.run(self._feeds)
+        return time.perf_counter() - start
+
+    def memory(self) -> tuple[int, int, int]:
+        """The first three fields of a `Measurement`."""
+        peak = _status("VmHWM")
+        process_peak = max(self._loading_peak, peak)
+        if self._gpu:
+            return self._loaded, self._gpu.taken() - self._before, process_peak
+        paged_in = _status("RssFile") - self._mapped
+        return self._loaded + paged_in, peak - self._before - paged_in, process_peak
 
 
 def _status(field: str) -> int:
@@ -40,75 +72,3 @@ def _mapped_files() -> dict[str, int]:
             sign = 1 if key == "Size:" else -1
             absent[mapping] = absent.get(mapping, 0) + sign * int(rest[0]) * 1024
     return absent
-
-
-def _on_gpu() -> int:
-    """This process's device memory. In a container NVML knows it by another number."""
-    import pynvml
-
-    pynvml.nvmlInit()
-    gpus = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-    users = (user for gpu in gpus for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))
-    own = sum(user.usedGpuMemory or 0 for user in users if user.pid == os.getpid())
-    return own or sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in gpus)
-
-
-def _measure(
-    model: str, feed_files: dict[str, str] | None, threads: int, device: str, timed: bool
-) -> dict[str, object]:
-    import numpy as np
-    import onnxruntime
-
-    provider = f"{device.upper()}ExecutionProvider"
-    if provider not in onnxruntime.get_available_providers():
-        return {"missing": "it needs the 'onnxruntime-gpu' extra of tensorcse"}
-    feeds = {name: np.load(file) for name, file in (feed_files or {}).items()}
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = _FATAL_ONLY
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    held = _resident if device == "cpu" else _on_gpu
-    libraries, empty = _mapped_files(), held()
-
-    def run() -> float:
-        """Outputs come back to the host, so a device has finished too."""
-        start = time.perf_counter()
-        session.run(None, feeds)
-        return time.perf_counter() - start
-
-    try:
-        session = onnxruntime.InferenceSession(
-            model, options, providers=[provider], enable_fallback=False
-        )
-        if provider not in session.get_providers():
-            return {"missing": "ONNX Runtime finds no GPU, or not the CUDA libraries that it needs"}
-        before, mapped, loading = held(), _status("RssFile"), _status("VmHWM")
-        if feed_files is None:
-            weights = sum(n for key, n in _mapped_files().items() if key not in libraries)
-            return {"loaded": before - empty + weights, "working": 0}
-        (_PROCESS / "clear_refs").write_text("5")  # resets the high-water mark
-        seconds = [run() for _ in range(_RUNS)][-1:]  # the first two grow the arena
-        peak, paged_in = _status("VmHWM"), (_status("RssFile") - mapped) * (device == "cpu")
-        rise = (peak if device == "cpu" else held()) - before - paged_in
-        while timed and (
-            len(seconds) < 2 or (sum(seconds) < _TIMED_SECONDS and len(seconds) < _MOST_TIMED)
-        ):
-            seconds.append(run())
-    except OSError:
-        raise
-    except Exception as error:  # its exception classes have no narrower base in common
-        return {"refusal": " ".join(f"{type(error).__name__}: {error}".split())}
-    memory = {"loaded": before - empty + paged_in, "working": rise}
-    return {**memory, "process_peak": max(loading, peak), "seconds": seconds}
-
-
-def main() -> None:
-    sys.path[:], request = json.load(sys.stdin)
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    with contextlib.suppress(OSError):  # if memory runs out, this process is the one to go
-        (_PROCESS / "oom_score_adj").write_text("1000")
-    print("\n" + json.dumps(_measure(**request)))
-
-
-if __name__ == "__main__":
-    main()

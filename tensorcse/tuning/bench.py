@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,22 +18,30 @@ from platformdirs import user_cache_path
 from tensorcse import __version__
 from tensorcse.onnx_files import writing
 from tensorcse.onnx_files.model import OnnxModel
-from tensorcse.runtimes import measuring
+from tensorcse.runtimes import measuring, time_limits
 from tensorcse.runtimes.measuring import Measurement, Setting
 
 Feeds = Mapping[str, Any]
+_Measure = Callable[[Path], Measurement]
 
 
 class Request(NamedTuple):
-    """`name` tells it from every other trial of this model; a repeated trial has another."""
+    """`name` tells it from every other trial of this model; a repeated trial has another.
+
+    `predicted` is its working memory.
+    """
 
     name: str
     model: Callable[[], OnnxModel]
     feeds: Feeds
+    predicted: int
 
 
 class Bench:
-    """Local trials run one at a time, since they would slow each other."""
+    """Local trials run one at a time, since they would slow each other.
+
+    `time_limit` is for one run of the original.
+    """
 
     def __init__(
         self,
@@ -41,8 +50,10 @@ class Bench:
         setting: Setting,
         cluster: Executor | None,
         scratch: Path | None,
+        time_limit: float,
     ) -> None:
         self._setting, self._cluster, self._scratch = setting, cluster, scratch
+        self._time_limit = time_limit
         stats = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
         digest = hashlib.sha256(repr((__version__, stats, setting, cluster is None)).encode())
         for name, value in feeds.items():
@@ -68,7 +79,7 @@ class Bench:
             submit = self._cluster.submit
             futures = {
                 key: self._with_files(
-                    request, lambda path, *rest: submit(_measure_copy, _contents(path), *rest)
+                    request, lambda path, measure: submit(_measure_copy, _contents(path), measure)
                 )
                 for key, request in missing.items()
             }
@@ -77,10 +88,18 @@ class Bench:
         self.killed = sum(found is None for found in self._known.values())
         return [self._known[key] for key in keys]
 
-    def _with_files(self, request: Request, use: Callable[[Path, Feeds, Setting], Any]) -> Any:
+    def _with_files(self, request: Request, use: Callable[[Path, _Measure], Any]) -> Any:
+        times = (s for found in self._known.values() if found for s in found.seconds)
+        measure = partial(
+            measuring.working_memory,
+            feeds=request.feeds,
+            setting=self._setting,
+            predicted=request.predicted,
+            time_limit=max(self._time_limit, time_limits.for_result(max(times, default=0))),
+        )
         with tempfile.TemporaryDirectory(prefix=".tensorcse-", dir=self._scratch) as folder:
             writing.write(request.model(), path := Path(folder, _MODEL))
-            return use(path, request.feeds, self._setting)
+            return use(path, measure)
 
     def _remember(self, key: str, found: Measurement | None) -> None:
         self._known[key] = found
@@ -97,9 +116,9 @@ class Bench:
 _MODEL = "model.onnx"
 
 
-def _measure(path: Path, feeds: Feeds, setting: Setting) -> Measurement | None:
+def _measure(path: Path, measure: _Measure) -> Measurement | None:
     try:
-        return measuring.working_memory(path, feeds, setting=setting)
+        return measure(path)
     except measuring.OutOfMemoryError:
         return None
 
@@ -108,9 +127,9 @@ def _contents(path: Path) -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in path.parent.iterdir()}
 
 
-def _measure_copy(files: Mapping[str, bytes], feeds: Feeds, setting: Setting) -> Measurement | None:
+def _measure_copy(files: Mapping[str, bytes], measure: _Measure) -> Measurement | None:
     """On a worker, which need not share a file system."""
     with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
-        return _measure(Path(folder, _MODEL), feeds, setting)
+        return _measure(Path(folder, _MODEL), measure)

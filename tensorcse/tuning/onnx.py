@@ -30,7 +30,7 @@ from tensorcse.plan.policies import find_policy
 from tensorcse.report import Report
 from tensorcse.report.text import show_bytes
 from tensorcse.report.tuning import Largest, Point, Tuning
-from tensorcse.runtimes import measuring
+from tensorcse.runtimes import measuring, time_limits
 from tensorcse.runtimes.measuring import Setting
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 from tensorcse.tuning.bench import Bench, Feeds
@@ -61,7 +61,10 @@ def tune(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> 
     job = _Job(source, output, wishes, on_step)
     with executor(wishes.cluster) if wishes.cluster else nullcontext() as cluster:
         files, scratch = [source, *job.model.data_files], output and output.parent
-        bench = Bench(files, job.feeds, wishes.setting._replace(timed=True), cluster, scratch)
+        limit = time_limits.for_original(job.model.proto, job.feeds)
+        bench = Bench(
+            files, job.feeds, wishes.setting._replace(timed=True), cluster, scratch, limit
+        )
         try:
             tuning = job.run(bench, deadline)
         except measuring.ModelRejectedError as error:
@@ -71,9 +74,8 @@ def tune(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> 
             raise
     bench.forget()
     tuning.killed = bench.killed
-    tuning.notes += [f"Resumed with {bench.resumed} trials of an earlier run."] * bool(
-        bench.resumed
-    )
+    if bench.resumed:
+        tuning.notes.append(f"Resumed with {bench.resumed} trials of an earlier run.")
     return tuning
 
 
@@ -158,7 +160,7 @@ class _Job:
 
     def _start(self, feeds: Feeds, bench: Bench, repeats: int) -> tuple[Tuner, Point | None, int]:
         tuner, predicted = self._tuner(feeds, bench)
-        if (original := tuner.original(self.model, repeats)) is not None:
+        if (original := tuner.original(self.model, predicted, repeats)) is not None:
             return tuner, original, original.working_memory_bytes
         if self._wishes.cluster is None and self._wishes.setting.device == "cpu":
             with runnable(self.model, self._source) as path:
@@ -182,10 +184,10 @@ class _Job:
         def run(size: int, aim: float, *, planned: bool) -> float:
             if size == dimension.given and own is not None and not planned:
                 return own
-            tuner, _ = self._tuner(dimension.feeds(size), bench, f" at {name} = {size:,}")
+            tuner, need = self._tuner(dimension.feeds(size), bench, f" at {name} = {size:,}")
             tuner.loaded, tuners[size] = loaded, tuner
             try:
-                point = tuner.try_within(aim) if planned else tuner.original(self.model)
+                point = tuner.try_within(aim) if planned else tuner.original(self.model, need)
             except measuring.ModelRejectedError:
                 self._notes += {f"The model rejects some values of {name}."} - {*self._notes}
                 return math.inf

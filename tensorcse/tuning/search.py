@@ -48,10 +48,12 @@ class Tuner:
         self._incumbent: Moves | None = None
         self.ran_out_of_time = False
 
-    def original(self, model: OnnxModel, repeats: int = 1) -> Point | None:
+    def original(self, model: OnnxModel, predicted: int, repeats: int = 1) -> Point | None:
         self._on_step("measuring the original")
         names = (f"{self._sample} original {turn}" for turn in range(repeats))
-        found = self._bench.run([Request(name, lambda: model, self._feeds) for name in names])
+        found = self._bench.run(
+            [Request(name, lambda: model, self._feeds, predicted) for name in names]
+        )
         self.loaded = found[0] and found[0].loaded
         return self._point("original", found)
 
@@ -136,6 +138,7 @@ class Tuner:
                 f"{self._sample} {moves} {len(self._trials.get(moves, ()))}",
                 partial(self._problem.export, outcome.state),
                 self._feeds,
+                outcome.predicted,
             )
             for moves, outcome in new.items()
         ]
@@ -168,7 +171,11 @@ class Tuner:
 def _describe(state: State) -> str:
     planned = state.planned()
     regions = [binding.origin for binding in planned.function.bindings if binding.op == CHUNKED]
-    parts = [f"{len(regions)} regions in {sum(r.trips for r in regions)} pieces"] * bool(regions)
-    parts += [f"{len(planned.recomputed)} recomputed"] * bool(planned.recomputed)
-    parts += ["reserved"] * bool(planned.reserved)
+    parts = []
+    if regions:
+        parts.append(f"{len(regions)} regions in {sum(r.trips for r in regions)} pieces")
+    if planned.recomputed:
+        parts.append(f"{len(planned.recomputed)} recomputed")
+    if planned.reserved:
+        parts.append("reserved")
     return ", ".join(parts) or ("reordered" if planned.reordered else "simplified")
