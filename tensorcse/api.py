@@ -168,8 +168,9 @@ def tune(
         )
     if report is not None:
         from tensorcse.report import page
+        from tensorcse.run_files import policy_inputs
 
-        page.require(Path(report))
+        page.require(Path(report), policy_inputs((options or {}).get("policy")))
     from tensorcse.tuning.torch import TorchTuner
 
     tuning = TorchTuner(module, example_inputs, loss, backend, options or {}).tune(

@@ -16,7 +16,7 @@ from tensorcse.cost import fitting, profiles
 from tensorcse.cost.fitting import Trial
 from tensorcse.cost.roofline import ROOFLINES, CostModel
 from tensorcse.errors import InputError, TensorcseError
-from tensorcse.onnx_files.staging import reporting, require_target
+from tensorcse.onnx_files.targets import Output, reporting, require_outputs
 from tensorcse.report.text import one_line
 
 
@@ -61,8 +61,7 @@ def calibrate(
     with reporting(folder):
         folder.mkdir(parents=True, exist_ok=True)
     paths = {name: folder / profiles.file_name(name, device) for name in chosen}
-    for path in paths.values():
-        require_target(path, ())
+    require_outputs([Output(f"the profile of {name}", path) for name, path in paths.items()], [])
     total, failures = sum(RUNTIMES[name].share for name in chosen), 0
     for name, path in paths.items():
         allowed = _MEASURING_SHARE * seconds * RUNTIMES[name].share / total

@@ -8,12 +8,9 @@ import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tensorcse.errors import InputError, TensorcseError
-from tensorcse.report.text import one_line
-
-_CONNECT_SECONDS = 10
 
 
 @contextmanager
@@ -48,18 +45,9 @@ def _become_worker() -> None:
     threading.Thread(target=follow, daemon=True).start()
 
 
-@contextmanager
-def _on_cluster(address: str) -> Iterator[Executor]:
+def _on_cluster(address: str) -> AbstractContextManager[Executor]:
     try:
-        from distributed import Client, KilledWorker
+        from tensorcse.cluster import connect
     except ModuleNotFoundError as error:
         raise InputError("--cluster needs the 'cluster' extra of tensorcse") from error
-    try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"no Dask scheduler answers at {address!r}: {one_line(error)}") from error
-    with client:
-        try:
-            yield client.get_executor(pure=False)
-        except KilledWorker as error:
-            raise TensorcseError("one job killed several workers in a row") from error
+    return connect(address)

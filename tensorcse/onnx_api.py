@@ -17,12 +17,14 @@ from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.program import Module
 from tensorcse.onnx_files import reading, writing
 from tensorcse.onnx_files.model import OnnxModel
-from tensorcse.onnx_files.staging import require_target, staging
+from tensorcse.onnx_files.staging import staging
+from tensorcse.onnx_files.targets import Input, Output, data_inputs, require_outputs
 from tensorcse.onnx_memory import MemoryJob
 from tensorcse.pipeline import count_operators, optimize_module
 from tensorcse.plan.budget import Budget
 from tensorcse.report import Report
 from tensorcse.report.text import show_bytes
+from tensorcse.run_files import PLAN, policy_inputs, profile_inputs
 
 if TYPE_CHECKING:
     from tensorcse.api import Inputs, InputShapes
@@ -34,7 +36,7 @@ OnStep = Callable[[str], object]
 
 @dataclass(frozen=True)
 class Options:
-    """See `tensorcse.optimize`."""
+    """See `tensorcse.optimize`. `page` is where the caller will write the HTML report."""
 
     check: bool = False
     inputs: Inputs | None = None
@@ -46,6 +48,7 @@ class Options:
     predict_only: bool = False
     details: bool = False
     original_fits: bool = True
+    page: Path | None = None
 
 
 def optimize_onnx(
@@ -58,10 +61,7 @@ def optimize_onnx(
     on_step("reading")
     path = source if isinstance(source, Path) else None
     original = reading.read(source) if isinstance(source, Path) else reading.from_proto(source)
-    if output is not None:
-        require_target(output, original.data_files)
-    if options.save_plan is not None:
-        require_target(options.save_plan, [*original.data_files, *filter(None, [path])])
+    require_files(original, path, output, options)
     module = import_named(original, path)
     memory = MemoryJob(module, original, path, output, options, on_step)
 
@@ -94,7 +94,8 @@ def optimize_onnx(
 
 def explain_onnx(path: Path, options: Options, on_step: OnStep = lambda _: None) -> Explanation:
     on_step("reading")
-    module = import_named(model := reading.read(path), path)
+    require_files(model := reading.read(path), path, None, options)
+    module = import_named(model, path)
     memory = MemoryJob(module, model, path, None, options, on_step)
     if memory.keeps_existing_plan():
         raise InputError(f"{path}: carries a memory plan; explain its original, with --plan")
@@ -102,6 +103,26 @@ def explain_onnx(path: Path, options: Options, on_step: OnStep = lambda _: None)
     report = optimize_module(module, memory.plan, memory.merging(), memory.details)
     report.notes += memory.notes
     return memory.explanation(report)
+
+
+def require_files(
+    model: OnnxModel, path: Path | None, output: Path | None, options: Options
+) -> None:
+    """A model may be optimized in place, and a replayed plan may be saved where it came from."""
+    source = Input("the input model", path)
+    sample = Path(options.inputs) if isinstance(options.inputs, str | PathLike) else None
+    inputs = [source, Input("the sample of inputs", sample), Input(PLAN, options.plan)]
+    inputs += [*data_inputs(model.data_files), *policy_inputs(options.policy), *profile_inputs()]
+    outputs = [
+        Output("the optimized model", output, updates=source.role, has_data=True),
+        Output("the saved plan", options.save_plan, updates=PLAN),
+        Output("the report", options.page),
+    ]
+    require_outputs(outputs, inputs)
+    if options.page is not None:
+        from tensorcse.report import page
+
+        page.require(options.page)
 
 
 def import_named(model: OnnxModel, path: Path | None) -> Module:

@@ -18,6 +18,7 @@ from tensorcse.dialects.onnx.loops import LOOP_MARK
 from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.ir.program import Function, Module
 from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.onnx_files.reading import naming
 from tensorcse.onnx_planning import (
     OnnxProblem,
     default_shapes,
@@ -72,12 +73,6 @@ class MemoryJob:
         self._policy, plan = _policy_and_plan(options)
         if options.budget is not None and plan is not None:
             raise InputError("a saved plan has its own memory need; leave the budget out")
-        if (
-            output is not None
-            and options.save_plan is not None
-            and output.resolve() == options.save_plan.resolve()
-        ):
-            raise InputError(f"{output}: the model and the plan cannot share one file")
         signature = signature_of(model.proto)
         self._given = None if options.inputs is None else load_feeds(signature, options.inputs)
         self._asked = require_shapes(signature, options.input_shapes)
@@ -102,6 +97,8 @@ class MemoryJob:
         plan = stored.load(path)
         if plan.model != self.chosen.model:
             raise InputError(f"{path}: the plan was made for another model")
+        with naming(f"{path}: the plan does not fit this model's"):
+            require_shapes(signature_of(self._model.proto), plan.input_shapes)
         return plan
 
     def _sample_feeds(self) -> Feeds | None:
@@ -119,7 +116,7 @@ class MemoryJob:
         try:
             return sample_feeds(self._model.proto, shapes)
         except InputError:
-            if self._needs_sample:
+            if self._needs_sample and not (self._replayed and self._replayed.for_budget):
                 raise
             return None
 

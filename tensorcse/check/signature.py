@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-import zipfile
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper
 
+from tensorcse.check.npz import read_npz
 from tensorcse.errors import InputError
 from tensorcse.onnx_files.reading import naming
-from tensorcse.report.text import one_line, show_shape
+from tensorcse.report.text import show_shape
 
 Shapes = dict[str, tuple[int, ...]]
 Feeds = dict[str, Any]
@@ -75,7 +73,7 @@ def load_feeds(
 ) -> Feeds:
     """A user's inputs, validated."""
     with naming("inputs:" if isinstance(inputs, Mapping) else f"{os.fspath(inputs)}:"):
-        given = inputs if isinstance(inputs, Mapping) else _read_npz(inputs)
+        given = inputs if isinstance(inputs, Mapping) else read_npz(inputs)
         feeds = {name: _as_feed(_find(signature, name), value) for name, value in given.items()}
         if missing := [
             name for name, spec in signature.items() if spec.required and name not in feeds
@@ -131,6 +129,8 @@ def _as_feed(spec: Input, value: Any) -> Any:
     if spec.dtype is None:
         return value
     if spec.sequence:
+        if not np.iterable(value):
+            raise InputError(f"{spec.name!r} is one value, but the model takes a sequence")
         return [_as_array(spec, item) for item in value]
     return _as_array(spec, value)
 
@@ -138,25 +138,11 @@ def _as_feed(spec: Input, value: Any) -> Any:
 def _as_array(spec: Input, value: Any) -> Any:
     array = np.asarray(value)
     if array.dtype.kind in "SU":
-        array = array.astype(str).astype(object)
+        try:
+            array = array.astype(str).astype(object)
+        except ValueError as error:
+            raise InputError(f"{spec.name!r} is not text: {error}") from error
     if array.dtype.newbyteorder("=") != spec.dtype:
         raise InputError(f"{spec.name!r} is {array.dtype}, but the model takes {spec.dtype}")
     _require_fit(spec, array.shape)
     return np.asarray(array, spec.dtype, order="C")
-
-
-def _read_npz(path: str | os.PathLike[str]) -> Feeds:
-    try:
-        with (
-            Path(path).open("rb") as file,
-            np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
-        ):
-            return dict(archive)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror or error}") from error
-    except zipfile.BadZipFile as error:
-        raise InputError(
-            "is not an .npz file; write one with numpy.savez(path, name=array)"
-        ) from error
-    except (ValueError, EOFError, zlib.error) as error:
-        raise InputError(f"holds something other than plain arrays: {one_line(error)}") from error

@@ -43,8 +43,9 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(str(error), CHECK_FAILED if isinstance(error, CheckError) else BAD_INPUT)
     except MemoryError:
         return _fail("this machine has too little memory for that", BAD_INPUT)
-    except OSError as error:  # of a temporary file; the user's own have better messages
-        return _fail(f"a temporary file cannot be written: {error}", BAD_INPUT)
+    except OSError as error:
+        subject = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{subject}{error.strerror or error}", BAD_INPUT)
     except click.Abort:
         return _fail("interrupted", INTERRUPTED)
 

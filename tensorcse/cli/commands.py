@@ -9,7 +9,7 @@ import click
 from tensorcse import __version__
 from tensorcse.cli import learning, options, tuning
 from tensorcse.cli.options import FILE
-from tensorcse.cli.output import print_result, require_page, save_page
+from tensorcse.cli.output import print_result, save_page
 from tensorcse.report.text import printable
 
 
@@ -56,8 +56,9 @@ def optimize(
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
-    require_page(page, source, output, inputs, plan, save_plan)
-    asked = Options(check, inputs, shapes, limit, plan, save_plan, policy, details=bool(page))
+    asked = Options(
+        check, inputs, shapes, limit, plan, save_plan, policy, details=bool(page), page=page
+    )
     with progress() as on_step:
         _, report = optimize_onnx(source, output, asked, on_step)
     print_result(report, as_json)
@@ -89,8 +90,7 @@ def explain(
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
-    require_page(page, model, inputs, plan)
-    asked = Options(False, inputs, shapes, limit, plan, None, policy, predict_only=True)
+    asked = Options(False, inputs, shapes, limit, plan, None, policy, predict_only=True, page=page)
     with progress() as on_step:
         explanation = explain_onnx(model, asked, on_step)
     print_result(explanation, as_json)

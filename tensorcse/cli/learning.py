@@ -83,10 +83,11 @@ def train(
     from tensorcse.cli.progress import progress
     from tensorcse.executors import executor
     from tensorcse.learn import training
-    from tensorcse.learn.corpus import load
+    from tensorcse.learn.corpus import inputs, load
 
     gc.enable()
-    with progress(long=True) as on_step, executor(cluster) as pool:
+    training.require_files(output, inputs(corpus))
+    with executor(cluster) as pool, progress(long=True) as on_step:
         graphs = load(corpus, shapes, on_step)
         trained = training.train(
             graphs, output, pool, method=method, rounds=rounds, seed=seed, on_step=on_step

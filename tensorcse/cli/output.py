@@ -8,24 +8,11 @@ from typing import Any
 
 import click
 
-from tensorcse.errors import InputError
-
 
 def print_result(result: Any, as_json: bool) -> None:
     import json
 
     click.echo(json.dumps(result.to_dict(), indent=2) if as_json else str(result))
-
-
-def require_page(page: Path | None, *others: Path | None) -> None:
-    """Before any long work, and so that it replaces none of the command's other files."""
-    if page is None:
-        return
-    from tensorcse.report.page import require
-
-    if page.resolve() in [path.resolve() for path in others if path]:
-        raise InputError(f"{page}: the report needs a file of its own")
-    require(page)
 
 
 def save_page(page: Path | None, model: Path, result: Any, lead: Sequence[str] = ()) -> None:

@@ -63,9 +63,8 @@ def tune(
 
     gc.enable()
     limit, setting = None if budget is None else Budget.parse(budget), Setting(threads, device)
-    output.require_page(page, source, target, inputs, save_plan)
     wishes = onnx.Wishes(
-        inputs, shapes, limit, maximize, setting, seconds, cluster, save_plan, bool(page)
+        inputs, shapes, limit, maximize, setting, seconds, cluster, save_plan, page
     )
     with progress(long=True) as on_step:
         tuning = onnx.tune(source, target, wishes, on_step)

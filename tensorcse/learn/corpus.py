@@ -18,6 +18,7 @@ from tensorcse.ir.printer import to_text
 from tensorcse.ir.verify import MalformedError, verify
 from tensorcse.onnx_api import import_named
 from tensorcse.onnx_files import reading
+from tensorcse.onnx_files.targets import Input, data_inputs
 from tensorcse.onnx_planning import OnnxProblem, nominal_shapes
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan import graphs
@@ -60,9 +61,27 @@ def load(
     found: dict[Graph, None] = {}
     for name, path in (pair for root in paths for pair in _files(root)):
         on_step(f"reading {name}")
-        is_text = path.suffix.lower() == graphs.SUFFIX
-        found[Graph(name, _text(path) if is_text else _onnx_text(path, shapes))] = None
+        found[Graph(name, _text(path) if _is_text(path) else _onnx_text(path, shapes))] = None
     return list(found)
+
+
+def inputs(paths: Sequence[Path]) -> list[Input]:
+    """All that `load` reads."""
+    found = []
+    for _, path in (pair for root in paths for pair in _files(root)):
+        found.append(Input("in the corpus", path))
+        if not _is_text(path):
+            found += data_inputs(reading.read(path).data_files)
+            found.append(Input(f"for the sample of {path.name}", _sample(path)))
+    return found
+
+
+def _is_text(path: Path) -> bool:
+    return path.suffix.lower() == graphs.SUFFIX
+
+
+def _sample(model: Path) -> Path:
+    return model.with_suffix(".npz")
 
 
 def _files(root: Path) -> Iterator[tuple[str, Path]]:
@@ -93,7 +112,7 @@ def _onnx_text(path: Path, given: Shapes) -> str:
     """At the sizes of the .npz file beside it, else at those given, else at a guess."""
     model = reading.read(path)
     module, signature = import_named(model, path), signature_of(model.proto)
-    sample = path.with_suffix(".npz")
+    sample = _sample(path)
     feeds = load_feeds(signature, sample) if sample.exists() else None
     if feeds is None:
         only = {"", *signature} if len(signature) == 1 else signature

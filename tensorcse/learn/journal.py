@@ -11,7 +11,7 @@ from typing import Any
 from tensorcse.documents import Format
 from tensorcse.errors import InputError
 from tensorcse.learn.baselines import Baselines
-from tensorcse.onnx_files.staging import reporting
+from tensorcse.onnx_files.targets import Output, reporting
 from tensorcse.plan.policies.learned import Weights
 
 FORMAT = Format("checkpoint", 1, "delete it to start again")
@@ -49,8 +49,14 @@ class Checkpoint:
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._checkpoint = folder, folder / "checkpoint.json"
+    def __init__(self, policy: Path) -> None:
+        self.folder = policy.parent / f"{policy.name}.run"
+        self._checkpoint = self.folder / "checkpoint.json"
+
+    def outputs(self) -> list[Output]:
+        logs = [Output("a log", self.folder / name) for name in LOGS]
+        folder = Output("the folder of logs", self.folder)
+        return [folder, Output("the checkpoint", self._checkpoint), *logs]
 
     def resume(self, run: str) -> Checkpoint | None:
         if not self._checkpoint.exists():

@@ -18,9 +18,10 @@ from tensorcse.learn.baselines import Baselines, fit_value
 from tensorcse.learn.corpus import Graph
 from tensorcse.learn.journal import Checkpoint, Journal
 from tensorcse.learn.rollouts import Job, Rollouts, roll_out
-from tensorcse.onnx_files.staging import require_target
+from tensorcse.onnx_files.targets import Input, Output, require_apart, require_outputs
 from tensorcse.plan.policies import features, learned
 from tensorcse.plan.policies.learned import Weights
+from tensorcse.run_files import profile_inputs
 
 SHARES = (0.6, 0.35, 0.2, 0.1)
 """The targets that each graph is planned for, as shares of its peak."""
@@ -43,6 +44,12 @@ class _Task(NamedTuple):
     cost: CostModel
 
 
+def require_files(output: Path, inputs: list[Input]) -> None:
+    policy = Output("the policy", output)
+    require_apart([policy, *Journal(output).outputs()], [*inputs, *profile_inputs()])
+    require_outputs([policy], [])
+
+
 def train(
     corpus: Sequence[Graph],
     output: Path,
@@ -54,7 +61,7 @@ def train(
     on_step: Callable[[str], object] = lambda _: None,
 ) -> Trained:
     """Round 0 clones the heuristic. The weights that planned best are written to `output`."""
-    require_target(output, ())
+    require_files(output, [])
     problems = [graph.problem() for graph in corpus]
     tasks = [_Task(g, s, p.cost) for g, p in zip(corpus, problems, strict=True) for s in SHARES]
     identity = (
@@ -63,7 +70,7 @@ def train(
         [(g.text, p.timing.unplanned) for g, p in zip(corpus, problems, strict=True)],
     )
     run = hashlib.sha256(repr(identity).encode()).hexdigest()
-    journal = Journal(output.with_name(f"{output.name}.run"))
+    journal = Journal(output)
     state = journal.resume(run) or _start(run, len(tasks), seed)
     while state.rounds <= rounds + 1:  # the last round only judges the last update
         number, rng = state.rounds, np.random.default_rng([seed, state.rounds])

@@ -7,9 +7,7 @@ other file has, and the model moves last: whichever model is in place, its data 
 from __future__ import annotations
 
 import filecmp
-import itertools
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -17,29 +15,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tensorcse.errors import InputError
-
-_MAX_STEM_BYTES = 200  # leaves room for a suffix within the usual limit of 255
-
-
-def require_target(path: Path, data_files: Iterable[Path]) -> None:
-    """Raise InputError if a model cannot go to `path`, or would replace one of `data_files`."""
-    with reporting(path):
-        if not path.parent.is_dir():
-            raise InputError(f"{path}: cannot be written: its folder does not exist")
-        if not os.access(path.parent, os.W_OK):
-            raise InputError(f"{path}: cannot be written: its folder is read-only")
-        if not path.exists():
-            return
-        if not path.is_file():
-            kind = "a folder" if path.is_dir() else "not a regular file"
-            raise InputError(f"{path}: cannot be written: it is {kind}")
-        if any(path.samefile(file) for file in data_files):
-            raise InputError(f"{path}: cannot be written: it holds the input's external data")
+from tensorcse.onnx_files.targets import Output, data_inputs, data_names, require_outputs
+from tensorcse.onnx_files.targets import reporting as reporting
 
 
 @contextmanager
 def staging(path: Path, data_files: Iterable[Path]) -> Iterator[Stage]:
-    require_target(path, data_files)
+    require_outputs([Output("the output", path)], data_inputs(data_files))
     with (
         reporting(path),
         tempfile.TemporaryDirectory(prefix=".tensorcse-", dir=path.parent) as folder,
@@ -64,7 +46,7 @@ class Stage:
         self._write(written, pieces)
         self.data_name = next(
             name
-            for name in _data_names(self._target)
+            for name in data_names(self._target)
             if not os.path.lexists(taken := self._target.with_name(name)) or _same(taken, written)
         )
         written.rename(self._folder / self.data_name)
@@ -102,24 +84,8 @@ class Stage:
                 os.fsync(file.fileno())
 
 
-def _data_names(target: Path) -> Iterator[str]:
-    # A location must be valid UTF-8, and onnx refuses one that has two dots in a row.
-    stem = target.name.encode(errors="ignore")[:_MAX_STEM_BYTES].decode(errors="ignore")
-    for suffix in itertools.chain([""], (f".{number}" for number in itertools.count(1))):
-        yield re.sub(r"\.{2,}", ".", f"{stem}{suffix}.data")
-
-
 def _same(existing: Path, written: Path) -> bool:
     """Whether `existing` can serve in place of `written`, so that a second run adds no file."""
     # onnx refuses to load data through a link of either kind.
     plain = existing.is_file() and not existing.is_symlink() and existing.stat().st_nlink == 1
     return plain and filecmp.cmp(existing, written, shallow=False)
-
-
-@contextmanager
-def reporting(path: Path) -> Iterator[None]:
-    """A failure to write becomes an InputError that names `path`."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror}") from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tensorcse.documents import Format
+from tensorcse.errors import InputError
 from tensorcse.ir.program import Atom, Function
 from tensorcse.plan.moves import Move
 from tensorcse.plan.policies import NAMES, find_policy
@@ -42,7 +43,10 @@ class Plan:
     def replay(self, problem: Problem) -> State:
         state = State.initial(problem).copy()
         for move in self.moves:
-            state = move.apply(state)
+            try:
+                state = move.apply(state)
+            except ZeroDivisionError as error:
+                raise InputError("the plan does not fit: it cuts an empty axis") from error
         return state
 
 
@@ -60,6 +64,13 @@ def fingerprint(function: Function) -> str:
     return digest.hexdigest()
 
 
+def is_plan(path: Path) -> bool:
+    try:
+        return path.is_file() and FORMAT.describes(FORMAT.read(path))
+    except (InputError, OSError):
+        return False
+
+
 def load(path: Path) -> Plan:
     return FORMAT.load(path, _plan)
 
@@ -69,7 +80,10 @@ def _plan(data: dict[str, Any]) -> Plan:
     moves, merging = tuple(map(_move, data["moves"])), data.get("merging")
     if merging is not None and (merging not in NAMES or find_policy(merging).may_merge is None):
         raise ValueError(f"no rule for merging is called {merging!r}")
-    return Plan(str(data["model"]), shapes, moves, data["for_budget"] is True, merging)
+    (for_budget,) = _all(bool, [data["for_budget"]])
+    if moves and not for_budget:
+        raise ValueError("it has moves, but is not for a budget")
+    return Plan(str(data["model"]), shapes, moves, for_budget, merging)
 
 
 def _move(data: dict[str, Any]) -> Move:

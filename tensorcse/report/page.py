@@ -8,7 +8,8 @@ from html import escape
 from pathlib import Path
 
 from tensorcse.errors import InputError, TensorcseError
-from tensorcse.onnx_files.staging import require_target, staging
+from tensorcse.onnx_files.staging import staging
+from tensorcse.onnx_files.targets import Input, Output, require_outputs
 from tensorcse.report import Report, tables
 from tensorcse.report.details import Details, Table
 from tensorcse.report.text import printable
@@ -36,9 +37,9 @@ td { min-width: 9em }
 </style>"""
 
 
-def require(path: Path) -> None:
+def require(path: Path, inputs: Sequence[Input] = ()) -> None:
     """A slip on the command line must not put a page in a model's place."""
-    require_target(path, ())
+    require_outputs([Output("the report", path)], list(inputs))
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path}: the report is a page, so its name must end in .html")
 
@@ -48,7 +49,8 @@ def save(
 ) -> None:
     parts = [_HEAD, f"<title>{_text(title)}</title><h1>{_text(title)}</h1>", *map(_paragraph, lead)]
     for number, result in enumerate(results, 1):
-        parts += [f"<h1>Graph {number}</h1>"] * (len(results) > 1)
+        if len(results) > 1:
+            parts.append(f"<h1>Graph {number}</h1>")
         parts += _tuning(result) if isinstance(result, Tuning) else _report(result)
     with staging(path, ()) as stage:
         stage.write_model(["\n".join([*parts, "</html>\n"]).encode()])

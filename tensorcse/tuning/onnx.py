@@ -15,10 +15,9 @@ from tensorcse.check.samples import sample_feeds
 from tensorcse.check.signature import load_feeds, signature_of
 from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.executors import executor
-from tensorcse.onnx_api import OnStep, Options, import_named, optimize_onnx
+from tensorcse.onnx_api import OnStep, Options, import_named, optimize_onnx, require_files
 from tensorcse.onnx_budget import NOISE_SHARE
 from tensorcse.onnx_files import reading
-from tensorcse.onnx_files.staging import require_target
 from tensorcse.onnx_memory import plan_marks
 from tensorcse.onnx_planning import OnnxProblem, default_shapes, sample_of
 from tensorcse.passes.lifting import lift, snapshot
@@ -52,7 +51,7 @@ class Wishes:
     seconds: float = 240
     cluster: str | None = None
     save_plan: Path | None = None
-    details: bool = False
+    page: Path | None = None
 
 
 def tune(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> Tuning:
@@ -83,10 +82,8 @@ class _Job:
     def __init__(self, source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> None:
         self._source, self._output, self._wishes, self._on_step = source, output, wishes, on_step
         self.model = model = reading.read(source)
-        if output is not None:
-            require_target(output, model.data_files)
-        if wishes.save_plan is not None:
-            require_target(wishes.save_plan, [source, *model.data_files])
+        files = Options(inputs=wishes.inputs, save_plan=wishes.save_plan, page=wishes.page)
+        require_files(model, source, output, files)
         if plan_marks(model):
             raise InputError(f"{source}: carries a memory plan; tune its original")
         if wishes.maximize is not None and (wishes.budget is None or wishes.budget.is_least):
@@ -216,7 +213,7 @@ class _Job:
                     self.feeds,
                     plan=path,
                     save_plan=wishes.save_plan,
-                    details=wishes.details,
+                    details=wishes.page is not None,
                     original_fits=original_fits,
                 )
                 try:
