@@ -151,8 +151,6 @@ def test_a_failed_check_keeps_the_old_output(fail, monkeypatch):
 
 def test_a_missing_extra_is_named(fail, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    for name in ("tensorcse.runtimes.onnxruntime", "tensorcse.check.checker"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
     assert "'onnxruntime' extra" in fail("optimize in.onnx out.onnx --check")
 
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import tensorcse
@@ -99,8 +98,7 @@ def test_the_planner_pays_what_the_kernels_of_its_plan_cost(seed):
 
 
 def test_explain_predicts_and_runs_nothing(folder, capsys, monkeypatch):
-    monkeypatch.setattr(onnxruntime, "InferenceSession", None)
-    monkeypatch.setattr(subprocess, "run", None)
+    monkeypatch.setattr(subprocess, "Popen", None)
     found = explain(folder, capsys, "--memory-budget", "30%")
     before, after = (found[key]["predicted"] for key in ("original", "optimized"))
     assert before["working_memory_bytes"] >= 2 * 4 * 2048**2

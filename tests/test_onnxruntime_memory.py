@@ -288,7 +288,7 @@ class TestMeasuring:
             measuring.working_memory(path, {"x": ROWS[0]})
 
     def test_a_killed_child_is_out_of_memory(self, path, tmp_path, monkeypatch):
-        (script := tmp_path / "child.py").write_text("import os; os.kill(os.getpid(), 9)")
-        monkeypatch.setattr(measuring, "_CHILD", script)
+        (tmp_path / "onnxruntime.py").write_text("import os; os.kill(os.getpid(), 9)")
+        monkeypatch.syspath_prepend(tmp_path)
         with pytest.raises(measuring.OutOfMemoryError):
             measuring.working_memory(path, {"x": ROWS})

@@ -25,6 +25,10 @@ _COUNTLESS = 2**31 - 1  # exporters write a while loop as this many trips, or mo
 class InventedFeeds(dict[str, Any]):
     """Inputs that no user gave. A loop that ends on real values may never end on these."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A child gets a plain dict, and is spared importing onnx for this class."""
+        return dict, (dict(self),)
+
 
 def for_original(model: ModelProto, feeds: Mapping[str, Any]) -> float:
     if not _has_while_loop(model):
