@@ -24,7 +24,7 @@ from tensorcse.onnx_files.reading import naming
 from tensorcse.report import CheckedRun
 from tensorcse.report.text import printable, show_shapes
 from tensorcse.runtimes import time_limits
-from tensorcse.runtimes.child import Child, ChildError, OutOfMemoryError, TimeLimitError
+from tensorcse.runtimes.child import Child, ChildError, CrashError, OutOfMemoryError, TimeLimitError
 from tensorcse.runtimes.onnxruntime import RejectedError, Session, Values
 
 ADVICE = "pass real inputs with --inputs FILE.npz"
@@ -72,6 +72,10 @@ class Checker:
                     runs = self._compare(before, after, samples)
                 except RejectedError as error:
                     raise InputError(f"ONNX Runtime rejects the original: {error}") from error
+                except CrashError as error:
+                    raise InputError(
+                        f"the original does not run: {error}; mend the model or its inputs"
+                    ) from error
                 except ChildError as error:
                     raise InputError(f"the original does not run: {error}") from error
                 if not any(run.values_compared for run in runs):
