@@ -15,10 +15,9 @@ from tensorcse.check.samples import sample_feeds
 from tensorcse.check.signature import load_feeds, signature_of
 from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.executors import executor
-from tensorcse.onnx_api import OnStep, Options, import_named, optimize_onnx
+from tensorcse.onnx_api import OnStep, Options, import_named, optimize_onnx, require_files
 from tensorcse.onnx_budget import NOISE_SHARE
 from tensorcse.onnx_files import reading
-from tensorcse.onnx_files.staging import require_target
 from tensorcse.onnx_memory import plan_marks
 from tensorcse.onnx_planning import OnnxProblem, default_shapes, sample_of
 from tensorcse.passes.lifting import lift, snapshot
@@ -30,7 +29,7 @@ from tensorcse.plan.policies import find_policy
 from tensorcse.report import Report
 from tensorcse.report.text import show_bytes
 from tensorcse.report.tuning import Largest, Point, Tuning
-from tensorcse.runtimes import measuring
+from tensorcse.runtimes import measuring, time_limits
 from tensorcse.runtimes.measuring import Setting
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 from tensorcse.tuning.bench import Bench, Feeds
@@ -52,7 +51,7 @@ class Wishes:
     seconds: float = 240
     cluster: str | None = None
     save_plan: Path | None = None
-    details: bool = False
+    page: Path | None = None
 
 
 def tune(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> Tuning:
@@ -61,7 +60,10 @@ def tune(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> 
     job = _Job(source, output, wishes, on_step)
     with executor(wishes.cluster) if wishes.cluster else nullcontext() as cluster:
         files, scratch = [source, *job.model.data_files], output and output.parent
-        bench = Bench(files, job.feeds, wishes.setting._replace(timed=True), cluster, scratch)
+        limit = time_limits.for_original(job.model.proto, job.feeds)
+        bench = Bench(
+            files, job.feeds, wishes.setting._replace(timed=True), cluster, scratch, limit
+        )
         try:
             tuning = job.run(bench, deadline)
         except measuring.ModelRejectedError as error:
@@ -71,9 +73,8 @@ def tune(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> 
             raise
     bench.forget()
     tuning.killed = bench.killed
-    tuning.notes += [f"Resumed with {bench.resumed} trials of an earlier run."] * bool(
-        bench.resumed
-    )
+    if bench.resumed:
+        tuning.notes.append(f"Resumed with {bench.resumed} trials of an earlier run.")
     return tuning
 
 
@@ -81,10 +82,8 @@ class _Job:
     def __init__(self, source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> None:
         self._source, self._output, self._wishes, self._on_step = source, output, wishes, on_step
         self.model = model = reading.read(source)
-        if output is not None:
-            require_target(output, model.data_files)
-        if wishes.save_plan is not None:
-            require_target(wishes.save_plan, [source, *model.data_files])
+        files = Options(inputs=wishes.inputs, save_plan=wishes.save_plan, page=wishes.page)
+        require_files(model, source, output, files)
         if plan_marks(model):
             raise InputError(f"{source}: carries a memory plan; tune its original")
         if wishes.maximize is not None and (wishes.budget is None or wishes.budget.is_least):
@@ -158,7 +157,7 @@ class _Job:
 
     def _start(self, feeds: Feeds, bench: Bench, repeats: int) -> tuple[Tuner, Point | None, int]:
         tuner, predicted = self._tuner(feeds, bench)
-        if (original := tuner.original(self.model, repeats)) is not None:
+        if (original := tuner.original(self.model, predicted, repeats)) is not None:
             return tuner, original, original.working_memory_bytes
         if self._wishes.cluster is None and self._wishes.setting.device == "cpu":
             with runnable(self.model, self._source) as path:
@@ -182,10 +181,10 @@ class _Job:
         def run(size: int, aim: float, *, planned: bool) -> float:
             if size == dimension.given and own is not None and not planned:
                 return own
-            tuner, _ = self._tuner(dimension.feeds(size), bench, f" at {name} = {size:,}")
+            tuner, need = self._tuner(dimension.feeds(size), bench, f" at {name} = {size:,}")
             tuner.loaded, tuners[size] = loaded, tuner
             try:
-                point = tuner.try_within(aim) if planned else tuner.original(self.model)
+                point = tuner.try_within(aim) if planned else tuner.original(self.model, need)
             except measuring.ModelRejectedError:
                 self._notes += {f"The model rejects some values of {name}."} - {*self._notes}
                 return math.inf
@@ -214,7 +213,7 @@ class _Job:
                     self.feeds,
                     plan=path,
                     save_plan=wishes.save_plan,
-                    details=wishes.details,
+                    details=wishes.page is not None,
                     original_fits=original_fits,
                 )
                 try:
