@@ -89,17 +89,13 @@ def fit(request: Request) -> Fit:
     now = _Search(request, Span({}, {}))
     if sizes is None or not numbers:
         return now.fit()
-    limit = now.limit
-    if request.budget.fraction is not None:  # of the largest call so far
-        needs = (envelope.evaluate(now.stock, numbers.sample(point)) for point in sizes.seen)
-        now.limit = limit = request.budget.in_bytes(max(now.need, *needs))
-    for span in sizes.spans() if not now.fills_a_gap else ():
+    for span in sizes.spans(needs_no_plan=now.needs_no_plan):
         search = _Search(request, span)
         if span.largest == sizes.now or not search.is_worthwhile():
             continue
         found = search.fit()
         at_hand = now.predict(found)
-        if limit is None or at_hand <= limit:
+        if now.limit is None or at_hand <= now.limit:
             return search.guarded(found, at_hand, now)
     found = now.fit()
     return now.guarded(found, found.outcome.predicted, now)
@@ -122,6 +118,9 @@ class _Search:
         runtime.largest_probed = _PROBED
         self.need = runtime.unplanned_memory(request.original, sample)
         self.limit = None if budget.is_least else budget.in_bytes(self.need)
+        if self.limit is not None and request.sizes is not None and request.numbers:
+            # A percentage refers to the largest call so far.
+            self.limit = max(self.limit, request.sizes.allowed)
 
     @cached_property
     def _bisection(self) -> Bisection:
@@ -153,11 +152,8 @@ class _Search:
         return self._runtime.always_realizes and _STOCK_ERROR * self.need <= room
 
     @property
-    def fills_a_gap(self) -> bool:
-        """Whether the call needs no plan, and compiles because it is too short for the last one."""
-        sizes = self._request.sizes
-        assert sizes is not None
-        return sizes.has_range and self.limit is not None and self.need <= self._aim
+    def needs_no_plan(self) -> bool:
+        return self.need <= self._aim
 
     def is_worthwhile(self) -> bool:
         bisection = self._bisection

@@ -15,9 +15,12 @@ from tensorcse.dialects.aten.two_passes import UnsplittableError
 from tensorcse.errors import InputError
 from tensorcse.exporters.fx import export_in_place
 from tensorcse.importers.fx import Runtime, import_graph
+from tensorcse.onnx_files.targets import Input
 from tensorcse.report import Report
+from tensorcse.run_files import policy_inputs
 from tensorcse.runtimes import dynamo, eager, fake_values, partitioning
 from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.runtimes.merged_rows import keep_rows_merged
 from tensorcse.runtimes.partitioning import Passes
 from tensorcse.torch_budget import MakeRuntime
 from tensorcse.torch_planning import TorchPlanning
@@ -39,8 +42,9 @@ class Compilation:
         report = own.get("report")
         if not (report is None or callable(report) or isinstance(report, str | os.PathLike)):
             raise InputError(f"the option 'report' must be a function or a file, not {report!r}")
-        is_page = isinstance(report, str | os.PathLike)
-        self._on_report = _page_writer(Path(report).absolute()) if report and is_page else report
+        if isinstance(report, str | os.PathLike):
+            report = _page_writer(Path(report).absolute(), *policy_inputs(own.get("policy")))
+        self._on_report = report
         self._graph, self._inputs, self._own = graph, inputs, own
         self._planning = self._new_planning(own.get("memory_budget"))
         self._reports: list[Report] = []
@@ -100,6 +104,8 @@ class Compilation:
         return Promise(None)
 
     def _rewrite(self, planning: TorchPlanning, graph: fx.GraphModule) -> None:
+        if planning.sizes is not None and planning.sizes.now:
+            keep_rows_merged(graph.graph)
         module, report = planning.optimize(lambda: import_graph(graph, self.runtime))
         self._reports.append(report)
         export_in_place(module)
@@ -134,11 +140,11 @@ class EagerCompilation(Compilation):
 
 
 @functools.cache
-def _page_writer(path: Path) -> Callable[[Report], None]:
+def _page_writer(path: Path, *inputs: Input) -> Callable[[Report], None]:
     """A page shows every graph that this process has compiled for it."""
     from tensorcse.report import page
 
-    page.require(path)
+    page.require(path, inputs)
     reports: list[Report] = []
 
     def add(report: Report) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,8 +13,7 @@ import torch
 
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes import dynamo
-from tensorcse.runtimes.fake_values import is_strided
-from tensorcse.runtimes.torch_allocations import Recorder, Rise, may_resume, recorder
+from tensorcse.runtimes.torch_allocations import Recorder, Rise, may_resume, recorder, storages
 from tensorcse.runtimes.traced_numbers import Number, symbol_name, value_at
 from tensorcse.torch_traffic import Traffic
 
@@ -51,7 +50,8 @@ class _Call:
     allowed: int | None
     recorder: Recorder | None
     forward: Rise
-    gradients: Sequence[torch.UntypedStorage] = ()
+    inputs: Iterable[torch.UntypedStorage] = ()
+    gradients: Iterable[torch.UntypedStorage] = ()
 
 
 class Watch:
@@ -93,6 +93,8 @@ class Watch:
             finally:
                 self._rise = recording.stop()
         call = _Call(self, allowed, recording, self._rise)
+        if recording is not None:
+            call.inputs = weakref.WeakSet(storages(args))
         for node in (nodes := dynamo.backward_nodes(results, since)):
             self._await_backward(node, call)
         if allowed is not None and (not nodes or call.forward.peak > allowed):
@@ -110,8 +112,11 @@ class Watch:
         self._measured.append(sizes)
         self._traffic.add(self._axes, point := dict(zip(self._places, sizes, strict=True)))
         can_measure = self._device in ("cpu", "cuda") and not dynamo.is_intercepted()
-        allowed = self._promise.allowed
-        return value_at(allowed, point) if allowed is not None and can_measure else None
+        if self._promise.allowed is None:
+            return None
+        allowed = value_at(self._promise.allowed, point)
+        self._traffic.allowed = max(self._traffic.allowed, allowed)
+        return allowed if can_measure else None
 
     def _await_backward(self, node: Any, call: _Call) -> None:
         own = weakref.ref(node)  # a hook that held its node would keep the saved tensors alive
@@ -127,15 +132,15 @@ class Watch:
             if call.recorder is not None and not may_resume(call.recorder):
                 call.recorder = None
             if call.recorder is not None:
-                # Held, as plans assume; the profiler would complain of a free that it cannot size.
-                dense = (g for g in gradients if g is not None and is_strided(g))
-                call.gradients = list({gradient.untyped_storage() for gradient in dense})
+                # Held, as plans assume. The profiler complains of a free that it cannot size.
+                call.inputs, call.gradients = set(call.inputs), set(storages(gradients))
                 call.recorder.start(gradients)
 
         def after(*_: object) -> None:
             if call.recorder is not None and call.allowed is not None:
                 rise, call.recorder = call.recorder.stop(), None
-                given, call.gradients = sum(each.nbytes() for each in call.gradients), ()
+                given = sum(each.nbytes() for each in call.gradients)
+                call.inputs = call.gradients = ()
                 self._judge(call.forward.held + given + rise.peak, call.allowed)
 
         self._pending[node] = call
@@ -190,4 +195,4 @@ class Watch:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(f"tensorcse: {message}", stacklevel=2)
+    warnings.warn(f"tensorcse: {message}", stacklevel=3)

@@ -15,8 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tensorcse.errors import InputError
-from tensorcse.onnx_files.targets import Output, data_inputs, data_names, require_outputs
-from tensorcse.onnx_files.targets import reporting as reporting
+from tensorcse.onnx_files.targets import Output, data_inputs, data_names, reporting, require_outputs
 
 
 @contextmanager

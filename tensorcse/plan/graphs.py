@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.program import Module
-from tensorcse.onnx_files.staging import reporting, staging
+from tensorcse.onnx_files.staging import staging
+from tensorcse.onnx_files.targets import reporting
 from tensorcse.plan.sample import Sample
 
 SUFFIX = ".ir"

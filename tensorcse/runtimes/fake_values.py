@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -30,6 +31,15 @@ def is_strided(value: Tensor) -> bool:
     """Whether sizes, strides and an offset say all about where its elements lie."""
     plain = type(value) in (FakeTensor, Tensor, torch.nn.Parameter)
     return plain and value.layout is torch.strided and not (value.is_nested or value.is_quantized)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Unlike `is_contiguous`, this adds no guard."""
+    return is_strided(tensor) and all(
+        statically_known_true(size == 1)
+        or statically_known_true(tensor.stride(axis) == math.prod(tensor.shape[axis + 1 :]))
+        for axis, size in enumerate(tensor.shape)
+    )
 
 
 def share_storage(a: object, b: object) -> bool:

@@ -41,6 +41,11 @@ def may_resume(earlier: Recorder) -> bool:
     return isinstance(earlier, _Counter) or not _autograd._profiler_enabled()
 
 
+def storages(values: object) -> list[torch.UntypedStorage]:
+    tensors = (v for v in leaves(values) if isinstance(v, torch.Tensor) and is_strided(v))
+    return [tensor.untyped_storage() for tensor in tensors]
+
+
 class Profiler:
     """PyTorch's older profiler, which unlike Kineto belongs to one thread alone."""
 
@@ -104,7 +109,7 @@ class _Counter(TorchDispatchMode):
             torch._C._push_on_torch_dispatch_stack(self)
             try:
                 key = getattr(torch._C.DispatchKey, self._device.upper())
-                result = func._op_dk(key, *args, **kwargs)
+                result = func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
             finally:
                 torch._C._pop_torch_dispatch_stack(None)
         else:
@@ -127,5 +132,4 @@ class _Counter(TorchDispatchMode):
         self._peak = max(self._peak, self._live)
 
     def _storages(self, values: object) -> list[torch.UntypedStorage]:
-        tensors = (v for v in leaves(values) if isinstance(v, torch.Tensor) and is_strided(v))
-        return [each.untyped_storage() for each in tensors if each.device.type == self._device]
+        return [each for each in storages(values) if each.device.type == self._device]

@@ -10,3 +10,13 @@ def fresh_compiler() -> Iterator[None]:
     torch.compiler.reset()
     torch.manual_seed(0)
     yield
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(monkeypatch):
+    """An error of ours fails the test, even where warnings are ignored."""
+
+    def fail(error):
+        raise error
+
+    monkeypatch.setattr("tensorcse.backend._report_failure", fail)
