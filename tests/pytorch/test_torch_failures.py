@@ -20,10 +20,10 @@ def no_fallback():
 
 
 def loss(x):
-    return (x @ x.mT).tanh().sum()
+    return ((x @ x.mT).tanh() @ x).sum()
 
 
-def fail(*_):
+def fail(*_, **__):
     raise ZeroDivisionError("a slip\nand more")
 
 
