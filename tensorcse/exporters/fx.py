@@ -14,6 +14,7 @@ from tensorcse.dialects.aten import calls
 from tensorcse.dialects.aten.layouts import SEQUENCE
 from tensorcse.exporters.fx_captures import legalize_captures
 from tensorcse.importers.fx import RETURNS, Origin
+from tensorcse.importers.fx_types import SEVERAL, item_keys
 from tensorcse.ir.dialect import Dialect, Permit
 from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Opaque, Slot, Var
 from tensorcse.runtimes import fake_values
@@ -144,9 +145,10 @@ class _Writer:
                 item = self._node(
                     result.origin, "call_function", operator.getitem, self._name(result)
                 )
-                item.args = node, index
-                if item.meta.get("val") is not node.meta["val"][index]:
-                    fake_values.set_value(item, node.meta["val"][index])
+                key = item_keys(node.meta["val"])[index]
+                item.args = node, key
+                if item.meta.get("val") is not node.meta["val"][key]:
+                    fake_values.set_value(item, node.meta["val"][key])
                 self._bind(result, item)
 
     def _target_of(self, binding: Binding) -> tuple[str, Any]:
@@ -260,7 +262,7 @@ class _Writer:
 
 def _is_unpacked(result: Var, value: object) -> bool:
     """Whether a sole result is the item of a tuple of one."""
-    return isinstance(value, tuple | list) and result.type != SEQUENCE
+    return isinstance(value, SEVERAL) and result.type != SEQUENCE
 
 
 def _values_within(bodies: Iterable[Body]) -> Iterator[object]:

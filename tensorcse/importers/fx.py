@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from tensorcse.dialects.aten import AtenDialect, calls, tables
 from tensorcse.dialects.aten.effects import effects
-from tensorcse.importers.fx_types import TypeReader
+from tensorcse.importers.fx_types import SEVERAL, TypeReader, item_keys
 from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Module, Opaque, Slot, Var
 from tensorcse.ir.types import Type
 from tensorcse.runtimes import fake_values
@@ -191,11 +191,13 @@ class _Importer:
 
     def _results(self, node: fx.Node) -> list[Var | None]:
         value = node.meta.get("val")
-        if not isinstance(value, tuple | list) or not all(map(_takes_one_item, node.users)):
+        if not isinstance(value, SEVERAL) or not all(map(_takes_one_item, node.users)):
             return [self._define(node)]
-        items = [Var(self.types.type(item)) for item in value]
+        keys = item_keys(value)
+        items = [Var(self.types.type(value[key])) for key in keys]
         for user in reversed(node.users):
-            item = self._vars[user] = items[user.args[1]]  # type: ignore[index]
+            key: Any = user.args[1]
+            item = self._vars[user] = items[keys.index(key) if isinstance(value, dict) else key]
             item.name, item.origin = user.name, user
         return [*items]
 
@@ -219,7 +221,7 @@ def _is_subgraph(node: fx.Node, module: fx.GraphModule) -> bool:
 
 def _takes_one_item(user: fx.Node) -> bool:
     plain = not user.meta.get("unbacked_bindings")
-    return user.target is operator.getitem and isinstance(user.args[1], int) and plain
+    return user.target is operator.getitem and isinstance(user.args[1], int | str) and plain
 
 
 def _phase(node: fx.Node) -> str:

@@ -21,6 +21,13 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
     "Max": sizes.maximum,
 }
 
+SEVERAL = tuple, list, dict
+"""What a call with several results returns. A Triton kernel names those that it writes."""
+
+
+def item_keys(results: Any) -> list[Any]:
+    return list(results if isinstance(results, dict) else range(len(results)))
+
 
 def traced_sizes(function: Function) -> dict[Factor, int]:
     """The number that each size symbol stood for while the function was traced."""
@@ -61,7 +68,7 @@ class TypeReader:
             # Merging by what is asserted of data-dependent sizes would empty the assertion.
             asserted = any(map(fake_values.data_dependent, fake_values.symbols(value)))
             return integer(None if asserted else self._size(value))
-        return SEQUENCE if isinstance(value, tuple | list) else UNKNOWN
+        return SEQUENCE if isinstance(value, SEVERAL) else UNKNOWN
 
     def _tensor(self, tensor: Tensor) -> Type:
         dtype = str(tensor.dtype).removeprefix("torch.")
