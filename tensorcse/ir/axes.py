@@ -22,12 +22,16 @@ class Follow(NamedTuple):
         margin: How many operand rows next to a trimmed end the result's rows there would need.
             Where that is not zero, those rows come out wrong and are cropped later.
         regrouped: The operator is a reshape, so axis and scale follow from the shapes.
+        multiple: The kernel takes only a multiple of this many operand rows.
+        unbroken: A piece has to be one run of rows, since the call is told where that starts.
     """
 
     axis: int
     scale: Fraction = Fraction(1)
     margin: int = 0
     regrouped: bool = False
+    multiple: int = 1
+    unbroken: bool = False
 
 
 REGROUPED = Follow(0, regrouped=True)

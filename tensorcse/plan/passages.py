@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorcse.ir import sizes
-from tensorcse.ir.axes import Cut, Follow
+from tensorcse.ir.axes import Cut, Follow, Follows
 from tensorcse.ir.program import Atom, Binding, Var
 from tensorcse.ir.types import Shape
 
@@ -71,8 +71,29 @@ def _passage(problem: Problem, binding: Binding, cut: Cut) -> Passage | None:
         else:
             cuts.append(problem.cuts.setdefault(operand, operand))
             margins.append(follow.margin and follow.margin / operand.scale)
-    alignment = math.lcm(*(operand.scale.denominator for operand in cuts if operand))
-    return Passage(tuple(cuts), margins, max(margins, default=0), alignment)
+    if (rows := alignment(binding, follows, cuts)) is None:
+        return None
+    return Passage(tuple(cuts), margins, max(margins, default=0), rows)
+
+
+def alignment(binding: Binding, follows: Follows, cuts: Sequence[Cut | None]) -> int | None:
+    """The fewest rows of the region's output by which these cuts of its operands can be trimmed.
+
+    None if its kernel cannot take such pieces. The whole must be a multiple of what the kernel
+    takes too, or pieces would have to overlap.
+    """
+    rows = 1
+    for atom, follow, cut in zip(binding.operands, follows, cuts, strict=True):
+        if atom is None or follow is None or cut is None:
+            continue
+        if follow.unbroken and cut.outer != 1:
+            return None
+        if follow.multiple > 1:
+            length = (atom.type.shape or ())[cut.axis]
+            if sizes.exact_quotient(length, follow.multiple * cut.outer) is None:
+                return None
+        rows = math.lcm(rows, (cut.scale / follow.multiple).denominator)
+    return rows
 
 
 def _through(follow: Follow, cut: Cut, operand: Atom, result: Var) -> Cut | None:

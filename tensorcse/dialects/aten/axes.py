@@ -6,9 +6,8 @@ import math
 import sys
 from collections.abc import Callable, Iterable
 from fractions import Fraction
-from typing import Any
 
-from tensorcse.dialects.aten import calls, tables
+from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.ir.axes import REGROUPED, Follow, Follows, through_broadcast
 from tensorcse.ir.program import Binding, Slot
 from tensorcse.ir.types import Shape
@@ -19,6 +18,11 @@ Found = dict[int, Follow | None] | None
 Rule = Callable[["Call", int], Found]
 
 _RULES: dict[str, Rule] = {}
+
+SCALED_MULTIPLE = 16
+"""Of the depth and the columns of a float8 product."""
+_MULTIPLE = 8  # of columns: cuBLAS takes no others in int8, and grouped rows start at 16 bytes
+_LOGSUMEXP_ROWS = 32  # efficient attention pads it to a multiple of these
 
 
 class Call:
@@ -59,9 +63,10 @@ class Call:
 
 def follows(binding: Binding, schema: Schema, axis: int) -> Follows | None:
     results = binding.defines()
-    if not results or any(atom.type.shape is None for atom in (*binding.uses(), *results)):
+    # Statistics and random state come in other shapes or as None. That is fine unless it is taken.
+    taken = [*results[:1], *(var for var in results if var.origin is not None)]
+    if not results or any(atom.type.shape is None for atom in (*binding.uses(), *taken)):
         return None
-    # Statistics and random state come in other shapes, which is fine while nothing takes them.
     extents = [(var.type.shape or ())[axis : axis + 1] for var in results]
     for var, extent in zip(results[1:], extents[1:], strict=True):
         if var.origin is not None and (extent != extents[0] or "batch_norm" in schema.name):
@@ -187,6 +192,64 @@ def _product(call: Call, axis: int) -> Found:
     return batches and found | batches
 
 
+@_rule(_aten("_int_mm"))
+def _integer_product(call: Call, axis: int) -> Found:
+    multiple = _MULTIPLE if layouts.is_on_gpu(call.binding.defines()[0].type) else 1
+    return {0: Follow(0)} if axis == 0 else {1: Follow(1, multiple=multiple)}
+
+
+@_rule(tables.PACKED_PRODUCTS)
+def _packed_product(call: Call, axis: int) -> Found:
+    return {0: Follow(0)} if (axis, len(call.source)) == (0, 2) else None
+
+
+@_rule(tables.SCALED_PRODUCTS)
+def _scaled_product(call: Call, axis: int) -> Found:
+    if not has_plain_scales(call):
+        return None
+    if axis == 0:
+        found = call.broadcast(call.slots("self", "scale_a"), axis, (call.result[0], 1))
+    else:
+        found = call.broadcast(call.slots("scale_b", "bias"), axis)
+    if found is None or any(len(call.shape(Slot(i))) > 1 for i in call.slots("bias")):
+        return None
+    return found | ({1: Follow(1, multiple=SCALED_MULTIPLE)} if axis else {})
+
+
+def has_plain_scales(call: Call) -> bool:
+    """One for each tensor, or for each row and column. Those of blocks are padded and swizzled."""
+    scales = calls.atoms_in(call.binding, (call.arguments["scale_a"], call.arguments["scale_b"]))
+    if [atom.type.dtype for atom in scales] != ["float32"] * 2:
+        return False
+    rows, columns = call.result
+    shapes = [atom.type.shape or () for atom in scales]
+    is_single = all(size == 1 for shape in shapes for size in shape)
+    # A recipe is given as the number of a `ScalingType`: 0 for a tensor, 1 for rows.
+    recipes = {*call.arguments.get("recipe_a", ()), *call.arguments.get("recipe_b", ())}
+    is_plain = recipes <= {0, 1} and not call.arguments.get("contraction_dim")
+    return is_plain and (is_single or shapes == [(rows, 1), (1, columns)])
+
+
+@_rule(_aten("_grouped_mm"))
+def _grouped_product(call: Call, axis: int) -> Found:
+    left, right = (len(call.shape(Slot(index))) for index in (0, 1))
+    back = len(call.result) - axis
+    if back == 3:
+        return dict.fromkeys((0, 1), Follow(0)) if left == 3 else None
+    if back == 1:
+        return None if left > right else {1: Follow(right - 1, multiple=_MULTIPLE)}
+    if left < right:
+        return {0: Follow(0, unbroken=True)} if may_split_groups(call, 0, 0) else None
+    return {0: Follow(left - 2, multiple=_MULTIPLE)}
+
+
+def may_split_groups(call: Call, index: int, axis: int) -> bool:
+    """Along the axis that is innermost in memory, each group has to be a multiple of 16 bytes."""
+    atom = call.binding.operands[index]
+    layout = atom and atom.type.layout
+    return isinstance(layout, layouts.Strided) and layout.strides[axis] != 1
+
+
 @_rule(tables.ATTENTION)
 def _attention(call: Call, axis: int) -> Found:
     back, masks = len(call.result) - axis, call.slots("attn_mask", "attn_bias")
@@ -196,16 +259,25 @@ def _attention(call: Call, axis: int) -> Found:
     taken = {var.type.dtype for var in extras if var.origin is not None}
     if output.type.dtype == "float64" and "float32" in taken:
         return None  # PyTorch 2.11 traces the logsumexp as float32, and its kernel gives float64
+    if call.slots("q_descale", "k_descale", "v_descale"):
+        return None
+    if any(var.origin is not None for var in extras[1:]):
+        return None  # random state and lengths describe the whole call
     query, *others = call.slots("query", "key", "value")
     # With fewer key heads than query heads, one key head would serve all those of a piece.
     if back > 2 and any(call.shape(Slot(i))[:-2] != call.result[:-2] for i in (query, *others)):
         return call.broadcast([query, *others, *masks], axis) if back > 3 else None
-    return call.broadcast([query, *masks, *(others if back > 2 else ())], axis)
+    found = call.broadcast([query, *masks, *(others if back > 2 else ())], axis)
+    if found and back == 2 and "efficient" in call.name and call.arguments["compute_log_sumexp"]:
+        found[query] = Follow(axis, multiple=_LOGSUMEXP_ROWS)
+    return found
 
 
 @_rule(tables.ATTENTION_GRADIENTS)
 def _attention_gradient(call: Call, axis: int) -> Found:
     if call.arguments["dropout_p"] != 0:  # the mask is drawn again, by each element's position
+        return None
+    if call.slots("cum_seq_q", "cum_seq_k"):  # sequences of several lengths, packed in one
         return None
     rows = call.slots("grad_out", "grad_out_", "query", "key", "value", "out", "logsumexp")
     if axis > 1 or len({call.shape(Slot(i))[axis : axis + 1] for i in rows}) != 1:
@@ -364,26 +436,3 @@ def _kernels_disagree(call: Call) -> bool:
         elif factor > 1 and factor % 1:
             return True
     return False
-
-
-def flops(binding: Binding, schema: Schema, shape: Callable[[Any], tuple[int, ...]]) -> float:
-    name = schema.name
-    if name in tables.ATTENTION_GRADIENTS or name == "aten.convolution_backward":
-        gradient, _, other, *_ = map(shape, binding.uses())
-        depth = math.prod(other[1:]) if "convolution" in name else 2.5 * math.prod(other[-2:-1])
-        return 4.0 * math.prod(gradient) * depth
-    if not (name in tables.PRODUCTS or name in tables.ATTENTION or name in tables.CONVOLUTIONS):
-        return 0.0
-    arguments = calls.with_defaults(binding, schema)
-
-    def operand(argument: str) -> tuple[int, ...]:
-        return shape(calls.atoms_in(binding, arguments[argument])[0])
-
-    elements = math.prod(shape(binding.defines()[0]))
-    if name in tables.PRODUCTS:
-        return 2.0 * elements * math.prod(operand(tables.PRODUCTS[name][0])[-1:])
-    if name in tables.ATTENTION:
-        return 4.0 * elements * math.prod(operand("key")[-2:-1])
-    if arguments.get("transposed"):
-        elements = math.prod(operand("input"))
-    return 2.0 * elements * math.prod(operand("weight")[1:])

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorcse.dialects.aten import axes, calls, layouts, movement, sums, tables
+from tensorcse.dialects.aten import arithmetic, axes, calls, layouts, movement, sums, tables
 from tensorcse.dialects.aten.effects import Effects, effects
 from tensorcse.ir import sizes
 from tensorcse.ir.axes import Follows, Sum
@@ -151,7 +151,7 @@ class AtenDialect(Dialect):
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         schema = self.schemas[binding.op]
-        return axes.flops(binding, schema, shape) if schema else 0.0
+        return arithmetic.flops(binding, schema, shape) if schema else 0.0
 
     def control(self, binding: Binding) -> Control | None:
         if not calls.has_captures(binding):

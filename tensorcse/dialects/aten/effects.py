@@ -35,6 +35,14 @@ def effects(binding: Binding, schemas: calls.Schemas) -> Effects:
     return found
 
 
+def written_copies(wrapper: Binding) -> list[Atom]:
+    """The operands that one of `tables.FUNCTIONALIZED` copies, for its operator to write to."""
+    attrs = wrapper.attrs
+    named = dict(attrs.get("kwargs", ())[1:])  # after the marker of a dictionary
+    written = tuple(map(named.get, attrs.get("tensors_to_clone", ())))
+    return calls.atoms_in(wrapper, (written, attrs.get("_all_bases")))
+
+
 def _unknown(binding: Binding) -> Effects:
     uses = _storages(binding)
     return Effects(Permit.NONE, writes=uses, aliases=uses, is_barrier=True)
@@ -53,6 +61,9 @@ def _without_schema(binding: Binding, schemas: calls.Schemas) -> Effects:
     if op == "operator.getitem" and uses and uses[0].type == SEQUENCE:
         return Effects(Permit.PURE, aliases=uses)
     inner = (effects(each, schemas) for body in binding.bodies for each in body.function.bindings)
+    # Atomics can make a second run differ, so a kernel is repeated only where its user asks.
+    if op == tables.TRITON_KERNEL and "RECOMPUTE" in binding.attrs.get(calls.PHASE, ""):
+        return Effects(Permit.DUPLICATE)
     if op in tables.FUNCTIONALIZED or op == BOUNDARY:
         return Effects(Permit.NONE)
     if op in tables.SEQUENCED:
@@ -115,7 +126,7 @@ def _permits(schema: Schema, arguments: dict[str, Any]) -> Permit:
     if "nondeterministic_seeded" in schema.tags and not _is_off(arguments):
         return Permit.NONE
     if schema.name in tables.UNINITIALIZED:
-        return Permit.DELETE
+        return Permit.DELETE | Permit.DUPLICATE
     # A custom operator's schema says that it writes to no operand, not that it has no state.
     is_function = schema.name.startswith(tables.BUILT_IN) or schema.tags & _MATHEMATICAL
     return Permit.PURE if is_function else Permit.NONE

@@ -23,7 +23,7 @@ _STRIDED = re.compile(r"\(([\w: ]+), \(([\d, ]*)\), (\d+)\)")
 NUMBER = "number"
 """The layout of a Python int, float or bool."""
 SEQUENCE = Type(layout="sequence")
-"""A tuple or list that is used whole."""
+"""A tuple, list or dictionary that is used whole."""
 
 
 def from_text(layout: Hashable) -> Hashable:
@@ -58,6 +58,10 @@ def is_contiguous(type: Type) -> bool:
 def device(type: Type) -> str:
     """Empty for what is no plain tensor."""
     return type.layout.device if isinstance(type.layout, Strided) else ""
+
+
+def is_on_gpu(type: Type) -> bool:
+    return device(type).partition(":")[0] in ("cuda", "xpu")
 
 
 def memory_order(type: Type, number: Callable[[Size], int]) -> list[int]:

@@ -50,9 +50,10 @@ FROM_A_SEED = names("prims", "inductor_lookup_seed inductor_randint inductor_ran
 
 GLOBAL_EFFECTS = names("aten", "_backward")
 
-FUNCTIONALIZED = names(
-    "higher_order", "auto_functionalized auto_functionalized_v2 triton_kernel_wrapper_functional"
-)
+TRITON_KERNEL = "higher_order.triton_kernel_wrapper_functional"
+FUNCTIONALIZED = names("higher_order", "auto_functionalized auto_functionalized_v2") | {
+    TRITON_KERNEL
+}
 """Wrappers that let an operator write to copies of its operands."""
 
 SEQUENCED = names("higher_order", "run_and_save_rng_state run_with_rng_state with_effects")
@@ -136,7 +137,7 @@ _UNTAGGED_POINTWISE = names(
     gelu hardsigmoid hardswish hardtanh leaky_relu masked_fill mish ones_like relu6 silu softplus
     zeros_like elu_backward gelu_backward hardswish_backward hardtanh_backward
     leaky_relu_backward native_dropout_backward sigmoid_backward silu_backward tanh_backward
-    threshold_backward""",
+    threshold_backward empty_like fill""",
 ) | {*names("prims", "convert_element_type fma"), "tensorcse.stored"}
 
 
@@ -159,7 +160,6 @@ REDUCTIONS = names(
 
 PRODUCTS = {
     "aten.mm": ("self", "mat2"),
-    "aten._int_mm": ("self", "mat2"),
     "aten.bmm": ("self", "mat2"),
     "aten.matmul": ("self", "other"),
     "aten.addmm": ("mat1", "mat2"),
@@ -167,6 +167,14 @@ PRODUCTS = {
     "aten.linear": ("input", "weight"),
 }
 """The arguments that are multiplied."""
+SCALED_PRODUCTS = names("aten", "_scaled_mm _scaled_mm_v2")
+GROUPED_PRODUCTS = names("aten", "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
+PACKED_PRODUCTS = names(
+    "aten",
+    """_dyn_quant_matmul_4bit _weight_int4pack_mm _weight_int4pack_mm_for_cpu
+    _weight_int4pack_mm_with_scales_and_zeros _weight_int8pack_mm""",
+)
+"""Rows, times quantized weights in a layout of the kernel's own."""
 
 ATTENTION = names(
     "aten",

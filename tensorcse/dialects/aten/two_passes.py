@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import replace
 
 from tensorcse.dialects.aten import AtenDialect, calls, layouts
+from tensorcse.dialects.aten.attention_state import without_idle_state
 from tensorcse.ir.dialect import Permit, permits
 from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Module, Var
 from tensorcse.passes.lifting import rewire
@@ -67,7 +68,7 @@ class TwoPasses:
 
         A copy pays for the likes of a batch norm, whose statistics are small beside its result.
         """
-        dialect, bindings = self._dialect, self._main.bindings
+        dialect, bindings = self._dialect, without_idle_state(self._main, self._dialect)
         written = {atom for binding in bindings for atom in dialect.writes(binding)}
         for binding in reversed(bindings):
             written.update(dialect.aliases(binding) if written & {*binding.defines()} else ())
