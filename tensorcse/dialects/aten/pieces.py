@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.dialects.aten import calls, demands, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
 from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut, Region
@@ -161,7 +161,8 @@ class Pieces:
                 (atom, cut): source if cut is None else self._slice(window, source, cut)
                 for (atom, cut), source in sources.items()
             }
-            pieces = self.run(window, window.members(inputs, out), list(totals.values()))
+            members = demands.met(window.members(inputs, out), region, window.lead, out)
+            pieces = self.run(window, members, list(totals.values()))
             for var, piece in zip(region.outputs, pieces, strict=True):
                 if (cut := region.cuts.get(var)) is None:
                     totals[var] = self.add(totals[var], piece)
