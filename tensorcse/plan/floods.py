@@ -35,6 +35,7 @@ class _Cuts(NamedTuple):
 
     results: dict[Atom, Cut]
     operands: tuple[Cut | None, ...]
+    alignment: int
 
 
 @dataclass
@@ -196,13 +197,14 @@ class Flood:
         for own in [cut] if index is None else passages.onward(problem, step, index, cut):
             through = passages.passage(problem, step, own)
             if through and not through.widest and (index is None or through.cuts[index] is cut):
-                return _Cuts(dict.fromkeys(tensors, own), through.cuts)
+                return _Cuts(dict.fromkeys(tensors, own), through.cuts, through.alignment)
         for follows, totals, axis in problem.dialect.sums(step.binding):
             operands = tuple(follow and like(follow.axis) for follow in follows)
             kept = [v for i, v in enumerate(binding.results) if v in tensors and i not in totals]
             results: dict[Atom, Cut] = {var: like(axis) for var in kept if var}
-            if (results.get(value) if index is None else operands[index]) is cut:
-                return _Cuts(results, operands)
+            rows = passages.alignment(step.binding, follows, operands)
+            if rows and (results.get(value) if index is None else operands[index]) is cut:
+                return _Cuts(results, operands, rows)
         return None
 
     def _agrees(self, binding: Binding, members: dict[Binding, _Cuts]) -> bool:
@@ -266,6 +268,7 @@ class Flood:
         operand_cuts = {member: own.operands for member, own in members.items()}
         used = {*cuts.values(), *(cut for own in operand_cuts.values() for cut in own if cut)}
         alignment = math.lcm(*(cut.scale.denominator for cut in used))
+        alignment = math.lcm(alignment, *(own.alignment for own in members.values()))
         unmeasured = Region(ordered, self._seed, cuts, operand_cuts, 0, alignment, 0, 0, outputs)
         if not outputs or (region := self._measured(unmeasured)) is None:
             return None
