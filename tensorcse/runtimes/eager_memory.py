@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tensorcse.cost.kernels import LOOKUP
-from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
+from tensorcse.dialects.aten import AtenDialect, calls, demands, layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.dialects.aten.pieces import Pieces, Window, shape_of, windows
@@ -161,7 +161,10 @@ class EagerRuntime(Runtime):
         }
         copied = {b.operands[0] for b in members.bindings if operator_name(b) in self.copy_slices}
         self._close_gaps(region, members, with_gaps)
-        return self.peak(members) + sum(map(self.sample.nbytes, with_gaps & copied))
+        members = demands.met(members, region, window.lead, Builder(self.module.main.params))
+        sums = (var for var in region.outputs if var not in region.cuts)
+        widened = [var for var in sums if var.type.dtype in ("float16", "bfloat16")]  # to float32
+        return self.peak(members) + sum(map(self.sample.nbytes, [*(with_gaps & copied), *widened]))
 
     def _close_gaps(self, region: Region, piece: Function, with_gaps: set[Var]) -> None:
         """A piece has the strides of the whole only if it is a view of a sliced input."""
@@ -188,7 +191,8 @@ class EagerRuntime(Runtime):
         return window.piece_type(atom, cut).shape or ()
 
     def may_cut(self, binding: Binding, cut: Cut) -> bool:
-        return all(0 not in shape_of(atom) for atom in (*binding.uses(), *binding.defines()))
+        taken = (var for var in binding.defines() if var.origin is not None)
+        return all(0 not in shape_of(atom) for atom in (*binding.uses(), *taken))
 
     def most_trips(self, region: Region) -> int:
         length = shape_of(region.output)[region.axis]
