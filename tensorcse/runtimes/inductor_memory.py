@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import accumulate
 
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
+from tensorcse.dialects.aten.effects import written_copies
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.dialect import Permit
-from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Var, boundary_of
+from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Module, Var, boundary_of
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.runtimes import torch_kernels
 from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.runtimes.inductor_constants import Constants
 from tensorcse.runtimes.inductor_pieces import Subgraphs, convolves
 
 Buffers = frozenset[Atom]
@@ -43,6 +47,10 @@ class InductorRuntime(EagerRuntime):
     copy_slices = tables.RESHAPES
     _isolated: frozenset[Binding] = frozenset()
     _overwrites_saved = False  # only without a budget
+
+    def __init__(self, module: Module, sample: Sample) -> None:
+        super().__init__(module, sample)
+        self._constants = Constants(module.main)
 
     def order(self, function: Function) -> list[Binding]:
         if self.dialect.differentiated:  # it reorders for locality only in inference
@@ -121,10 +129,13 @@ class InductorRuntime(EagerRuntime):
         }
         sums = (b for b in function.bindings if operator_name(b) == "aten.sum")
         reduced = {atom for binding in sums for atom in binding.uses()}
-        loads: dict[Atom, Buffers] = {}
+        loads: dict[Atom, Buffers] = {
+            p: frozenset() for p in function.params if p in self._constants
+        }
         reads: dict[Binding, Buffers] = {}
         costly: set[Atom] = set()
         reusable: set[Atom] = set()
+        run: dict[Binding, Buffers] = {}  # since the last library call, and all that each needs
         for binding in function.bindings:
             if binding.op == BOUNDARY and not self._overwrites_saved:
                 reusable.clear()
@@ -137,7 +148,14 @@ class InductorRuntime(EagerRuntime):
                 if not shared and stored.isdisjoint(results):
                     usages[binding] = Usage(Holding.FUSED)
                 elif name not in _INLINED:
-                    usages[binding] = Usage(base=self._reused(binding, loads, reusable))
+                    free = (reusable & read) - self._read_alongside(binding, run, reads)
+                    usages[binding] = Usage(base=self._reused(binding, loads, free))
+            elif usages[binding].holding is Holding.OWN and binding.op in tables.FUNCTIONALIZED:
+                written = {x for a in written_copies(binding) for x in loads.get(a, (a,))}
+                base = self._reused(binding, loads, reusable & written)
+                usages[binding] = usages[binding]._replace(base=base)
+            if self.device != "cpu" and usages[binding].holding is Holding.OWN:
+                run = run | {binding: _needed(read, run)} if self.is_generated(binding) else {}
             if usages[binding].holding in (Holding.FUSED, Holding.VIEW):
                 loads.update(dict.fromkeys(results, read))
                 costly.update(results if slow else ())
@@ -145,6 +163,19 @@ class InductorRuntime(EagerRuntime):
                 # A later write to what it reads counts as one more user.
                 reusable.update(results if read.isdisjoint(overwritten) else ())
         return usages, reads
+
+    def _read_alongside(
+        self, binding: Binding, run: dict[Binding, Buffers], reads: dict[Binding, Buffers]
+    ) -> set[Atom]:
+        """On a GPU, kernels over the same rows become one, which overwrites nothing that two read.
+
+        So the gradient of logits needs a new buffer if the loss of each row is stored beside it.
+        """
+        shape, needed = self.sample.shape(binding.defines()[0]), _needed(reads[binding], run)
+        rows = set(accumulate(shape, operator.mul)) - {1}
+        others = (each for each in run if needed.isdisjoint(each.defines()))
+        fused = (b for b in others if math.prod(self.sample.shape(b.defines()[0])) in rows)
+        return {atom for each in fused for atom in reads[each]}
 
     def _stays_in_rows(self, binding: Binding, read: Buffers, reduced: set[Atom]) -> bool:
         """On a CPU, the likes of a softmax's exponential exist for one row at a time.
@@ -253,12 +284,16 @@ class InductorRuntime(EagerRuntime):
         stored = (each for each in copies if planned.usages[each].holding is Holding.OWN)
         return frozenset(filter(self.is_formula, stored))
 
+    def as_body(self, members: Function) -> Function:
+        return self._constants.made_within(members)
+
     def realize(self, planned: Planned) -> Function:
         function, out = planned.function, Builder(planned.function.params)
         subgraphs = Subgraphs(
             out,
             self.sample,
             function,
+            self.as_body,
             may_relayout=self.dialect.exact_strides and boundary_of(function) is None,
         )
         apart, usages = self.kept_apart(planned), self.usages(function, self.sample)
@@ -277,6 +312,11 @@ class InductorRuntime(EagerRuntime):
                 inlined.clear()
         results = subgraphs.with_traced_strides(function.results)
         return replace(self.module.main, bindings=out.bindings, results=results)
+
+
+def _needed(read: Buffers, run: dict[Binding, Buffers]) -> Buffers:
+    """Those buffers, and all that they were computed from within the run."""
+    return read.union(*(run[each] for each in run if not read.isdisjoint(each.defines())))
 
 
 def _scheduled_nodes(binding: Binding) -> int:

@@ -1,26 +1,69 @@
-"""The two operators of our own that a planned graph holds under Inductor."""
+"""The operators of our own that a planned graph holds under Inductor."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
 
 STORED = "tensorcse.stored.default"
 """A copy that is put in memory, with the formula of its operand fused into it."""
 ROWS = "tensorcse.rows.default"
 """The indices from `start` on, for each row of a piece. Inductor cannot see their values."""
+DENSE = "tensorcse.dense.default"
+"""A copy with the strides that `clone` gives. Inductor would drop that, or lay it out anew."""
+CALLED = "tensorcse.called.default"
+"""A subgraph's result as it is. The subgraph learns which operands of that call are misaligned."""
+
+_GPU_ALIGNMENT = 16  # bytes
 
 _LIBRARY = torch.library.Library("tensorcse", "DEF")
-_LIBRARY.define("stored(Tensor self) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-_LIBRARY.impl("stored", torch.clone, "CompositeExplicitAutograd")
+for _name in ("stored", "dense", "called"):
+    _LIBRARY.define(f"{_name}(Tensor self) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(_name, torch.clone, "CompositeExplicitAutograd")
 
 
 @lowering.register_lowering(torch.ops.tensorcse.stored.default, type_promotion_kind=None)
 def _stored(value: Any) -> Any:
     (copy := lowering.clone(value)).realize()
     return copy
+
+
+@lowering.register_lowering(torch.ops.tensorcse.dense.default, type_promotion_kind=None)
+def _dense(value: Any) -> Any:
+    strides = V.graph.current_node.meta["val"].stride()
+    return ir.ExternKernel.require_exact_strides(_stored(value), strides)
+
+
+@lowering.register_lowering(torch.ops.tensorcse.called.default, type_promotion_kind=None)
+def _called(result: Any) -> Any:
+    """A subgraph's kernels load 16 bytes at once from inputs that its first call had aligned.
+
+    Rows 0 and 5 of a float32 matrix with 3 columns are 60 bytes apart, so a second call on them
+    would crash. Tracing cannot tell either: Inductor may put a value inside a concatenation.
+    """
+    item: Any = V.graph.get_buffer(result.get_name())
+    (call,) = item.inputs
+    body = call.subgraph.graph
+    for name, operand in zip(body.graph_input_names, call.inputs, strict=True):
+        if operand.has_tensor_output() and not _is_aligned(operand):
+            body.unaligned_buffers.add(name)
+    return result
+
+
+def _is_aligned(tensor: Any) -> bool:
+    name = tensor.get_name()
+    layouts = [tensor.get_layout(), V.graph.get_buffer(name).get_layout()]
+    while isinstance(layouts[-1], ir.NonOwningLayout):
+        view = layouts[-1].view
+        layouts += [view.get_layout(), V.graph.get_buffer(view.get_name()).get_layout()]
+    offsets = (layout.offset * layout.dtype.itemsize for layout in layouts)
+    is_multiple = V.graph.sizevars.statically_known_multiple_of
+    return name not in V.graph.unaligned_buffers and all(
+        is_multiple(offset, _GPU_ALIGNMENT) for offset in offsets
+    )
 
 
 def _rows(piece: torch.Tensor, axis: int, start: int) -> torch.Tensor:

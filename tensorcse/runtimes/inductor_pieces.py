@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 import torch._inductor.inductor_prims  # registers operators that its graphs hold
 
-from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.dialects.aten import calls, demands, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
 from tensorcse.dialects.aten.pieces import Pieces, Window, constant, shape_of
 from tensorcse.importers.fx import RETURNS
-from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut, Region
 from tensorcse.ir.program import Atom, Binding, Body, Function, Opaque, Slot, Var
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import UNKNOWN
 from tensorcse.plan.sample import Sample
-from tensorcse.runtimes.inductor_ops import ROWS
+from tensorcse.runtimes.inductor_ops import CALLED, DENSE, ROWS
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _MOST_KERNELS = 8  # a store at a known place is a little faster, but takes a second to compile
-_GPU_ALIGNMENT = 16  # elements; a subgraph assumes that its inputs are aligned like the first ones
 
 
 class Subgraphs(Pieces):
-    """All pieces of a region share one compiled body."""
+    """All pieces of a region share one compiled body, which `as_body` makes of its members."""
 
     def __init__(
-        self, out: Builder, sample: Sample, function: Function, *, may_relayout: bool
+        self,
+        out: Builder,
+        sample: Sample,
+        function: Function,
+        as_body: Callable[[Function], Function],
+        *,
+        may_relayout: bool,
     ) -> None:
         super().__init__(out, sample, exact_sizes=True)
-        self._params = set(function.params)
+        self._params, self._as_body = set(function.params), as_body
         self._symbols = [param for param in function.params if param.type.contents]
         self._bodies: dict[Hashable, Function] = {}
         self._may_relayout = may_relayout and all(map(self._can_restore, function.results))
@@ -94,13 +98,15 @@ class Subgraphs(Pieces):
 
     def run(self, window: Window, members: Function, totals: list[Var]) -> list[Var]:
         self._trips = window.region.trips
+        members = self._as_body(members)
         members.params += totals  # unread, but makes the piece wait until the last is stored
-        aligned = tuple(
-            sizes.exact_quotient(layout.offset, _GPU_ALIGNMENT) is not None
-            for param in members.params
-            if isinstance(layout := param.type.layout, layouts.Strided) and layout.device != "cpu"
-        )
-        return self._invoke(members, (window.region, window.trimmed, aligned))
+        members.bindings = [
+            replace(binding, op=DENSE) if demands.is_copy(binding) else binding
+            for binding in members.bindings
+        ]
+        results = [Var(atom.type) for atom in members.results]
+        self._invoke(members, (window.region, window.trimmed), results)
+        return results
 
     def add(self, total: Var, piece: Var) -> Var:
         return self.out.call("aten.add.Tensor", total.type, self=total, other=piece)
@@ -135,10 +141,9 @@ class Subgraphs(Pieces):
         made = {var for each in bindings for var in each.defines()}
         read = dict.fromkeys(atom for each in bindings for atom in each.uses() if atom not in made)
         params = [atom for atom in read if isinstance(atom, Var)]
-        self._invoke(Function(params, bindings, [*binding.defines()]), binding)
-        self.out.bindings[-1].results = binding.results
+        self._invoke(Function(params, bindings, [*binding.defines()]), binding, binding.defines())
 
-    def _invoke(self, function: Function, key: Hashable) -> list[Var]:
+    def _invoke(self, function: Function, key: Hashable, results: Sequence[Var]) -> None:
         # A subgraph can use only the symbols that it is given.
         operands = list(dict.fromkeys([*self._symbols, *function.params]))
         if key not in self._bodies:
@@ -154,9 +159,12 @@ class Subgraphs(Pieces):
             [Body(body.name, body, ())],
             **{calls.argument_name(None, i): value for i, value in enumerate(arguments)},
         )
-        results = [Var(atom.type) for atom in function.results]
-        self.out.bindings[-1].results = [*results]
-        return results
+        call = self.out.bindings[-1]
+        call.results = [*results]
+        if any(layouts.is_on_gpu(var.type) for var in operands):
+            call.results = [Var(var.type) for var in results]
+            for item, var in zip(call.defines(), results, strict=True):
+                self.out.bindings.append(Binding(CALLED, (item,), [var], {}))
 
 
 def convolves(region: Region) -> bool:

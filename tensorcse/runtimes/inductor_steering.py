@@ -79,6 +79,8 @@ OPTIONS = {
     "allow_buffer_reuse": False,  # it holds a freed buffer until one of that size is needed
     "reorder_for_locality": False,  # plans start out in that order
     "reorder_for_peak_memory": False,  # it cannot see into a region
+    "shape_padding": False,  # it times each product on whole tensors, before any plan is made
+    "triton.autotune_pointwise": False,  # a first call would copy what a kernel overwrites
     "_pre_fusion_custom_pass": _KeepOrder(),
 }
 
@@ -120,6 +122,14 @@ class SteeredRuntime(InductorRuntime):
 
     def realize(self, planned: Planned) -> Function:
         return super().realize(self._with_stores(planned))
+
+    def as_body(self, members: Function) -> Function:
+        """On a GPU, attention would write a mask out for every query unless it is stored first."""
+        if self.device != "cpu":
+            members = self._with_stores(
+                Planned(members, self.usages(members, self.sample))
+            ).function
+        return super().as_body(members)
 
     def needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
         marked = {var for b in function.bindings if b.op == STORED for var in b.defines()}
