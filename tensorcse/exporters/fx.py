@@ -14,9 +14,11 @@ from tensorcse.dialects.aten import calls
 from tensorcse.dialects.aten.layouts import SEQUENCE
 from tensorcse.exporters.fx_captures import legalize_captures
 from tensorcse.importers.fx import RETURNS, Origin
-from tensorcse.importers.fx_types import SEVERAL, item_keys
+from tensorcse.importers.fx_types import SEVERAL, item_keys, traced_sizes
+from tensorcse.ir import sizes
 from tensorcse.ir.dialect import Dialect, Permit
-from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Opaque, Slot, Var
+from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Var
+from tensorcse.plan.coverage import CoverageError
 from tensorcse.runtimes import fake_values
 from tensorcse.runtimes.operators import find_target
 
@@ -46,6 +48,7 @@ class _Shared:
         self.dialect: Dialect = module.dialect
         self.schemas = calls.Schemas()
         self.mode = fake_values.find_mode(module.origin.graph)
+        self.sizes = traced_sizes(module.main)
         self.used: set[fx.Node] = set()
         self.origins: set[Origin] = set()
         self.subgraphs: dict[Function, fx.GraphModule] = {}
@@ -83,7 +86,7 @@ class _Writer:
             self._nodes.update(dict.fromkeys(params, node))
         for binding in function.bindings:
             self._binding(binding)
-        results = _decode(
+        results = calls.decode(
             function.attrs[RETURNS].value, [self._nodes[a] for a in function.results], []
         )
         self._node(output, "output", "output", "output").args = (results,)
@@ -116,6 +119,16 @@ class _Writer:
     def _bind(self, var: Var, node: fx.Node) -> None:
         self._nodes[var] = node
         self._note_symbol(node)
+        if isinstance(value := node.meta.get("val"), torch.Tensor):
+            self._verify_shape(var, value)
+
+    def _verify_shape(self, var: Var, value: torch.Tensor) -> None:
+        """A piece with other rows than were planned would be stored in the wrong place."""
+        for size, traced in zip(var.type.shape or (), value.shape, strict=False):
+            planned, found = sizes.substitute(size, self._shared.sizes), fake_values.hint(traced)
+            if isinstance(planned, int) and found not in (None, planned):
+                shapes = f"{list(value.shape)}, where {list(var.type.shape or ())} was planned"
+                raise CoverageError(f"{var.name!r} has the shape {shapes}")
 
     def _note_symbol(self, node: fx.Node) -> None:
         if isinstance(value := node.meta.get("val"), torch.SymInt):
@@ -154,7 +167,7 @@ class _Writer:
     def _target_of(self, binding: Binding) -> tuple[str, Any]:
         if calls.TARGET not in binding.attrs:
             return "call_function", find_target(binding.op)
-        target = _decode(binding.attrs[calls.TARGET], [], [])
+        target = calls.decode(binding.attrs[calls.TARGET], [], [])
         if binding.op in ("get_attr", "call_module"):
             return binding.op, self._attribute(binding.origin.node.target, target)
         return binding.op, target
@@ -183,7 +196,7 @@ class _Writer:
     ) -> None:
         schema = self._shared.schemas[binding.op]
         named = {
-            name: _decode(value, operands, bodies, sequence=list if schema else tuple)
+            name: calls.decode(value, operands, bodies, sequence=list if schema else tuple)
             for name, value in calls.given_arguments(binding, schema).items()
         }
         # Inductor's patterns tell keyword arguments from positional ones.
@@ -271,25 +284,3 @@ def _values_within(bodies: Iterable[Body]) -> Iterator[object]:
         for binding in body.function.bindings:
             yield binding.origin and binding.origin.value
             yield from _values_within(binding.bodies)
-
-
-def _decode(
-    value: Any, operands: Sequence[fx.Node], bodies: Sequence[fx.Node], sequence: type = tuple
-) -> Any:
-    if isinstance(value, Slot):
-        return operands[value.index]
-    if isinstance(value, Opaque):
-        return value.value
-    if not isinstance(value, tuple):
-        return value
-    items = [_decode(item, operands, bodies, sequence) for item in value]
-    match value[:1]:
-        case (calls.BODY,):
-            return bodies[items[1]]
-        case (calls.LIST,):
-            return items[1:]
-        case (calls.DICT,):
-            return dict(items[1:])
-        case (calls.SLICE,):
-            return slice(*items[1:])
-    return sequence(items)

@@ -31,7 +31,12 @@ def item_keys(results: Any) -> list[Any]:
 
 def traced_sizes(function: Function) -> dict[Factor, int]:
     """The number that each size symbol stood for while the function was traced."""
-    found: dict[Factor, int] = {}
+    return {symbol: fake_values.hint(n) or 0 for symbol, n in traced_numbers(function).items()}
+
+
+def traced_numbers(function: Function) -> dict[Factor, int | torch.SymInt]:
+    """PyTorch's own integer for each size symbol that does not depend on data."""
+    found: dict[Factor, Any] = {}
     for var in (*function.params, *(var for b in function.bindings for var in b.defines())):
         value = var.origin.meta.get("val") if var.origin is not None else None
         if isinstance(var.type.layout, Strided) and isinstance(value, Tensor):
@@ -41,8 +46,8 @@ def traced_sizes(function: Function) -> dict[Factor, int]:
             pairs = zip(var.type.contents or (), [value], strict=False)
         for size, number in pairs:
             symbol = None if isinstance(size, int) else size.factor
-            if isinstance(symbol, Symbol) and (hint := fake_values.hint(number)) is not None:
-                found.setdefault(symbol, hint)
+            if isinstance(symbol, Symbol) and fake_values.hint(number) is not None:
+                found.setdefault(symbol, number)
     return found
 
 

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import accumulate
 
-from tensorcse.dialects.aten import tables
+from tensorcse.dialects.aten import layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.dialects.aten.effects import written_copies
@@ -23,6 +23,7 @@ from tensorcse.plan.state import State
 from tensorcse.runtimes import torch_kernels
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_constants import Constants
+from tensorcse.runtimes.inductor_pieces import _CHANNELS_LAST as CHANNELS_LAST
 from tensorcse.runtimes.inductor_pieces import Subgraphs, convolves
 
 Buffers = frozenset[Atom]
@@ -207,10 +208,16 @@ class InductorRuntime(EagerRuntime):
         self, binding: Binding, loads: dict[Atom, Buffers], reusable: set[Atom]
     ) -> int | None:
         """The index of an operand that stands on a buffer which the result could take over."""
-        nbytes = self.sample.nbytes
+        result, sample = binding.defines()[0], self.sample
+
+        def fits(buffer: Atom) -> bool:
+            """A result that is laid out as its transpose would overwrite what is yet to be read."""
+            orders = (layouts.memory_order(each.type, sample.size) for each in (buffer, result))
+            is_turned = buffer.type.shape == result.type.shape and operator.ne(*orders)
+            return sample.nbytes(buffer) == sample.nbytes(result) and not is_turned
+
         for index, atom in enumerate(binding.uses()):
-            buffers = reusable.intersection(loads.get(atom, (atom,)))
-            if nbytes(binding.defines()[0]) in map(nbytes, buffers):
+            if any(map(fits, reusable.intersection(loads.get(atom, (atom,))))):
                 return index
         return None
 
@@ -222,8 +229,11 @@ class InductorRuntime(EagerRuntime):
         source, weight, *_ = binding.uses()
         is_given = isinstance(source, Var) and getattr(source.origin, "op", "") == "placeholder"
         copied = self.sample.nbytes(source) if is_given and self.is_contiguous(source) else 0
-        unfolded = torch_kernels.unfolding(binding, self.sample, self.device) or 0
-        return 2 * self.sample.nbytes(weight) + copied + unfolded
+        relaid = (*map(_channels_last, (source, weight)), *binding.operands[2:])
+        if (own := self.measured_workspace(replace(binding, operands=relaid))) is None:
+            unfolded = torch_kernels.unfolding(binding, self.sample, self.device) or 0
+            own = self.sample.nbytes(weight) + unfolded
+        return self.sample.nbytes(weight) + copied + own
 
     def is_formula(self, binding: Binding) -> bool:
         schema = self.dialect.schemas[binding.op]
@@ -317,6 +327,11 @@ class InductorRuntime(EagerRuntime):
 def _needed(read: Buffers, run: dict[Binding, Buffers]) -> Buffers:
     """Those buffers, and all that they were computed from within the run."""
     return read.union(*(run[each] for each in run if not read.isdisjoint(each.defines())))
+
+
+def _channels_last(atom: Atom) -> Var:
+    strides = layouts.dense_strides(atom.type.shape or (), CHANNELS_LAST)
+    return Var(atom.type._replace(layout=layouts.Strided(layouts.device(atom.type), strides, 0)))
 
 
 def _scheduled_nodes(binding: Binding) -> int:

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import custom_graph_pass
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -26,18 +25,16 @@ from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
+from tensorcse.runtimes.fake_values import is_dense
 from tensorcse.runtimes.inductor import source_hash
 from tensorcse.runtimes.inductor_memory import InductorRuntime
 from tensorcse.runtimes.inductor_ops import STORED
 
 _SMALL_SHARE = 1 / 16
 _LARGE = 1 << 16  # elements
-_SchedulerPass: Any = getattr(  # PyTorch 2.11 has one kind of pass for both
-    custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass
-)
 
 
-class _KeepOrder(_SchedulerPass):  # type: ignore[misc]
+class _KeepOrder:
     """No generated kernel is fused with one beyond a library call or a region.
 
     On a CPU, kernels in a row become one call, which frees nothing until it returns. It ends
@@ -91,17 +88,8 @@ def reshape_by_views(graph: fx.Graph) -> None:
         if len(node.args) == 3 and not node.kwargs:
             before, after = (each.meta["val"] for each in (node.args[0], node))
             is_whole = statically_known_true(before.numel() == after.numel())
-            if is_whole and _is_dense(before) and _is_dense(after):
+            if is_whole and is_dense(before) and is_dense(after):
                 node.target, node.args = torch.ops.aten.view.default, node.args[:2]
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """Unlike `is_contiguous`, this adds no guard."""
-    return all(
-        statically_known_true(size == 1)
-        or statically_known_true(tensor.stride(axis) == math.prod(tensor.shape[axis + 1 :]))
-        for axis, size in enumerate(tensor.shape)
-    )
 
 
 class SteeredRuntime(InductorRuntime):
@@ -115,7 +103,9 @@ class SteeredRuntime(InductorRuntime):
         return function.bindings if keeps else self.next_to_users(function)
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
-        return InductorRuntime(self.module, sample).unplanned_memory(function, sample)
+        stock = InductorRuntime(self.module, sample)
+        stock.largest_probed = self.largest_probed
+        return stock.unplanned_memory(function, sample)
 
     def working_memory(self, planned: Planned, sample: Sample) -> int:
         return self.peak(self._with_stores(planned).function)

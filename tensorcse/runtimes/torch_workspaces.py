@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
-from tensorcse.exporters.fx import _decode
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding
 from tensorcse.plan.sample import Sample
@@ -74,7 +73,7 @@ def _workspace(
     def run() -> int:
         values: list[Any] = [x.make() if isinstance(x, _Zeros) else x for x in operands]
         kernel: Any = find_target(op)
-        decoded = {name: _decode(value, values, (), list) for name, value in arguments}
+        decoded = {name: calls.decode(value, values, (), list) for name, value in arguments}
         (profiler := Profiler("cpu")).start()
         try:
             results = kernel(**decoded)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from tensorcse.dialects.aten.layouts import Strided
+from tensorcse.importers.fx_types import traced_numbers
 from tensorcse.ir import sizes
 from tensorcse.ir.program import Function
-from tensorcse.ir.sizes import Factor, Size, Symbol
+from tensorcse.ir.sizes import Size, Symbol
 from tensorcse.plan.envelope import Formula
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes import fake_values
@@ -33,18 +33,7 @@ class TracedNumbers:
     """A size that depends on data has none, and counts as one."""
 
     def __init__(self, function: Function) -> None:
-        self._numbers: dict[Factor, Number] = {}
-        for var in (*function.params, *(var for b in function.bindings for var in b.defines())):
-            value = var.origin.meta.get("val") if var.origin is not None else None
-            if isinstance(var.type.layout, Strided) and isinstance(value, torch.Tensor):
-                stated = (*(var.type.shape or ()), *var.type.layout.strides)
-                pairs = zip(stated, (*value.shape, *value.stride()), strict=True)
-            else:
-                pairs = zip(var.type.contents or (), [value], strict=False)
-            for size, number in pairs:
-                symbol = None if isinstance(size, int) else size.factor
-                if isinstance(symbol, Symbol) and fake_values.hint(number) is not None:
-                    self._numbers.setdefault(symbol, number)
+        self._numbers = traced_numbers(function)
 
     def __bool__(self) -> bool:
         return bool(self._numbers)

@@ -120,9 +120,9 @@ def test_a_piece_of_another_shape_than_planned_is_not_lowered(monkeypatch):
     monkeypatch.setattr(pieces.Window, "_resized", lambda self, binding, *_: binding)
     weight = torch.randn(512, 8)
     function, _ = compiled(
-        lambda x: x.expand(-1, 512).cumsum(1) @ weight, options={"memory_budget": "min"}
+        lambda x: (torch.ones(256, 512).cumsum(1) * x) @ weight, options={"memory_budget": "min"}
     )
-    with pytest.raises(Exception, match=r"CoverageError|expanded size"):
+    with pytest.raises(Exception, match=r"CoverageError.* was planned"):
         function(torch.randn(256, 1))
 
 

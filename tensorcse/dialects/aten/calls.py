@@ -6,7 +6,7 @@ by the operator's schema or else "arg2" and so on, with a `Slot` for each value 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorcse.ir.program import Atom, Binding, Opaque, Slot
@@ -68,6 +68,26 @@ def with_defaults(binding: Binding, schema: Schema) -> dict[str, Any]:
         if each.has_default
     }
     return defaults | given_arguments(binding, schema)
+
+
+def decode(
+    value: Any, operands: Sequence[Any], bodies: Sequence[Any] = (), sequence: type = tuple
+) -> Any:
+    """An argument as the operator takes it, with these in the places of its slots and bodies."""
+    if isinstance(value, Slot):
+        return operands[value.index]
+    if isinstance(value, Opaque):
+        return value.value
+    if not isinstance(value, tuple):
+        return value
+    items = [decode(item, operands, bodies, sequence) for item in value]
+    if (marker := value[:1]) == (BODY,):
+        return bodies[items[1]]
+    if marker == (LIST,):
+        return items[1:]
+    if marker == (DICT,):
+        return dict(items[1:])
+    return slice(*items[1:]) if marker == (SLICE,) else sequence(items)
 
 
 def atoms_in(binding: Binding, value: Any) -> list[Atom]:
