@@ -28,7 +28,7 @@ MakeRuntime = Callable[[Module, Sample], EagerRuntime]
 
 _MOST_TRAINING_PIECES = 16  # each rewrites the sums of its region
 _SAME_NEED = 1.02
-_STOCK_ERROR = 1.25  # left alone, Inductor may need this much more than predicted
+_STOCK_ERROR = 1.25  # left alone, a runtime may need this much more than predicted
 _PROBED = 32 << 20  # a kernel that makes more is measured only if the budget would hold that
 _LEAST_PROBED_SHARE = 1 / 16  # of the original's need, where the budget names no size
 _LEAST_SERVES = 16  # times the need that it was made for
@@ -67,6 +67,7 @@ class Request:
     original: What the budget's percentage refers to, and what no plan may need more than.
     programs: Gives those with its results that may be planned, the plainest first.
     share: Of the budget, to aim at.
+    plain_share: What the user's program needs without us, as a share of the original's need.
     """
 
     module: Module
@@ -77,6 +78,7 @@ class Request:
     policy: Policy
     sizes: Sizes | None = None
     share: float = 1.0
+    plain_share: float = 1.0
 
     @cached_property
     def numbers(self) -> TracedNumbers:
@@ -142,18 +144,27 @@ class _Search:
         return envelope.envelope(state, self.need, self._runtime.largest_piece)
 
     @property
+    def _ceiling(self) -> int:
+        return int(self.need * self._request.plain_share)
+
+    @property
+    def _has_stock(self) -> bool:
+        """Whether leaving the runtime alone differs from a plan with no moves."""
+        return self._runtime.always_realizes or self._request.plain_share < 1
+
+    @property
     def _aim(self) -> float:
         room = (self.limit or 0) * self._runtime.margin * self._request.share
-        return min(room, _SAME_NEED * self.need)
+        return min(room, _SAME_NEED * self._ceiling)
 
     @property
     def _is_loose(self) -> bool:
         room = (self.limit or 0) * self._request.share
-        return self._runtime.always_realizes and _STOCK_ERROR * self.need <= room
+        return self._has_stock and _STOCK_ERROR * self._ceiling <= room
 
     @property
     def needs_no_plan(self) -> bool:
-        return self.need <= self._aim
+        return self._ceiling <= self._aim
 
     def is_worthwhile(self) -> bool:
         bisection = self._bisection
@@ -165,10 +176,10 @@ class _Search:
         bisection, runtime = self._bisection, self._runtime
         outcome = bisection.within(float("inf") if self._is_loose else self._aim)
         is_stock = self._is_loose or (
-            runtime.always_realizes and outcome.predicted > _SAME_NEED * self.need
+            self._has_stock and outcome.predicted > _SAME_NEED * self._ceiling
         )
         if is_stock:
-            outcome = Outcome(bisection.within(float("inf")).state, self.need)
+            outcome = Outcome(bisection.within(float("inf")).state, self._ceiling)
         found = Fit(outcome, runtime, self.need, self.limit, is_stock=is_stock)
         if self.limit is not None and found.is_met:
             found.used, found.allowed = outcome.predicted / max(self.limit, 1), self.limit
@@ -177,7 +188,7 @@ class _Search:
     def predict(self, found: Fit) -> int:
         """What a plan for other sizes needs at these."""
         if found.is_stock:
-            return self.need
+            return self._ceiling
         self._runtime.largest_probed = found.runtime.largest_probed
         return self._runtime.working_memory(found.outcome.state.planned(), self._sample)
 

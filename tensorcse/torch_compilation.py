@@ -18,12 +18,12 @@ from tensorcse.importers.fx import Runtime, import_graph
 from tensorcse.onnx_files.targets import Input
 from tensorcse.report import Report
 from tensorcse.run_files import policy_inputs
-from tensorcse.runtimes import dynamo, eager, fake_values, partitioning
+from tensorcse.runtimes import dynamo, eager, fake_values, partitioning, plain_eager
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.merged_rows import keep_rows_merged
 from tensorcse.runtimes.partitioning import Passes
 from tensorcse.torch_budget import MakeRuntime
-from tensorcse.torch_planning import TorchPlanning
+from tensorcse.torch_planning import StockIsEnoughError, TorchPlanning
 from tensorcse.torch_traffic import Sizes, Traffic
 from tensorcse.torch_watch import SEVERAL_GRAPHS, Promise, Watch
 
@@ -136,7 +136,14 @@ class EagerCompilation(Compilation):
     def _compile(self) -> tuple[Compiled, Promise]:
         rewrite = functools.partial(self._rewrite, self._planning)
         partition = None if self._planning.budget is None else self._partition
-        return eager.compile_graph(self._graph, self._inputs, rewrite, partition), self._promise()
+        self._planning.plain_need = plain_eager.need(self._graph, self._inputs)
+        try:
+            compiled = eager.compile_graph(self._graph, self._inputs, rewrite, partition)
+        except StockIsEnoughError:
+            compiled, note = self._graph.forward, "It runs as it is, since it writes in place."
+            memory = self._planning.memory_report() if self._planning.fit else None
+            self._reports = [Report(memory=memory, notes=[note])]
+        return compiled, self._promise()
 
 
 @functools.cache

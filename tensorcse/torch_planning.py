@@ -25,7 +25,7 @@ from tensorcse.pipeline import Merges, optimize_module
 from tensorcse.plan import graphs, sharing
 from tensorcse.plan.budget import Budget
 from tensorcse.plan.details import details
-from tensorcse.plan.no_harm import keep_apart
+from tensorcse.plan.no_harm import allowance, keep_apart
 from tensorcse.plan.policies import find_policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
@@ -37,9 +37,11 @@ from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.torch_budget import Fit, MakeRuntime, Request, fit, is_rank
 from tensorcse.torch_traffic import Sizes
 
+_NOTABLE = 1.05  # of one need over another
+
 
 class StockIsEnoughError(Exception):
-    """Ends a compilation under a budget that the runtime meets as well by itself."""
+    """Ends a compilation where the runtime does as well by itself."""
 
 
 class TorchPlanning:
@@ -57,6 +59,7 @@ class TorchPlanning:
         self.detailed = False
         self.sizes: Sizes | None = None
         self.share = 1.0
+        self.plain_need: int | None = None
         self.fit: Fit | None = None
         self._state: State | None = None
         self._merges: Merges = ()
@@ -75,12 +78,22 @@ class TorchPlanning:
         training = module.dialect.differentiated and not for_inference
         merging = self.policy.may_merge and self.policy.merging(Sample(traced_sizes(module.main)))
         report, original = self._optimize(module, merging, training=training)
-        if not training or merging or not report.merged:
-            return module, report
-        if (most := sharing.harmless_merging(original, module, load, self._model)) is not None:
-            merging = sharing.at_most(most, self._model(module := load())[1])
-            report, _ = self._optimize(module, merging, training=True)
+        if training and not merging and report.merged:
+            most = sharing.harmless_merging(original, module, load, self._model)
+            if most is not None:
+                merging = sharing.at_most(most, self._model(module := load())[1])
+                report, original = self._optimize(module, merging, training=True)
+        if self.budget is None and self.plain_need is not None:
+            plain, traced = self._needs(module, original)
+            if traced > allowance(plain):
+                raise StockIsEnoughError
         return module, report
+
+    def _needs(self, module: Module, original: Function) -> tuple[int, int]:
+        """Of the user's program as it is, and of the function that it was traced to."""
+        state = State.initial(Problem(original, *self._model(module)))
+        workspace = max((step.usage.workspace for step in state.steps.values()), default=0)
+        return (self.plain_need or 0) + workspace, state.peak
 
     def _model(self, module: Module) -> tuple[EagerRuntime, Sample]:
         return self._runtime(module, sample := Sample(traced_sizes(module.main))), sample
@@ -150,7 +163,11 @@ class TorchPlanning:
     ) -> Fit:
         assert self.budget is not None
         given = self._runtime, self.budget, self.policy, self.sizes, self.share
-        self.fit = found = fit(Request(module, original, programs, *given))
+        request = Request(module, original, programs, *given)
+        if self.plain_need is not None:
+            plain, traced = self._needs(module, original)
+            request.plain_share = plain / traced if _NOTABLE * plain < traced else 1.0
+        self.fit = found = fit(request)
         self._state = found.outcome.state
         if found.limit is not None and not found.is_met:
             least = f"{show_bytes(found.outcome.predicted)} (predicted), which is used"

@@ -98,7 +98,7 @@ def backward_nodes(results: Sequence[object], since: int) -> list[Any]:
         if node is None or node in seen or node._sequence_nr() < since:
             continue
         seen.add(node)
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if node.name() == "CompiledFunctionBackward":
             found.append(node)
         else:  # a view of a result is made outside the graph
             pending += [following for following, _ in node.next_functions]

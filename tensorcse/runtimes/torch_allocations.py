@@ -33,12 +33,12 @@ class Recorder(Protocol):
 
 def recorder(device: str) -> Recorder:
     """A thread has room for one profiler, and the user's comes first."""
-    return _Counter(device) if _autograd._profiler_enabled() else Profiler(device)
+    return Counter(device) if _autograd._profiler_enabled() else Profiler(device)
 
 
 def may_resume(earlier: Recorder) -> bool:
     """Another kind could not see the frees of what that one saw allocated."""
-    return isinstance(earlier, _Counter) or not _autograd._profiler_enabled()
+    return isinstance(earlier, Counter) or not _autograd._profiler_enabled()
 
 
 def storages(values: object) -> list[torch.UntypedStorage]:
@@ -65,7 +65,7 @@ class Profiler:
         return Rise(max(levels), levels[-1])
 
 
-class _Counter(TorchDispatchMode):
+class Counter(TorchDispatchMode):
     """Follows the tensors that operators and Inductor's code make; not a C++ kernel's workspace."""
 
     supports_higher_order_operators = True
@@ -122,7 +122,9 @@ class _Counter(TorchDispatchMode):
         return result
 
     def _is_custom(self, func: Any) -> bool:
-        if not isinstance(func, torch._ops.OpOverload) or func.namespace in ("aten", "prims"):
+        if self._device == "meta" or not isinstance(func, torch._ops.OpOverload):
+            return False
+        if func.namespace in ("aten", "prim", "prims"):
             return False
         key = self._device.upper()
         return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), key))

@@ -235,6 +235,17 @@ def test_a_loose_budget_needs_no_more_than_none(backend):
         assert peak(function, x) <= 1.05 * peak(stock, x)
 
 
+@pytest.mark.parametrize("budget", [None, "1GiB", "90%", "min"])
+def test_writes_in_place_need_no_more_than_in_eager_mode(budget):
+    def function(x):
+        return (x @ x.mT).relu_().cumsum_(0).cumsum_(1).amax()
+
+    x = torch.randn(3200, 2)
+    with warnings.catch_warnings(action="ignore"):
+        torch.testing.assert_close((planned := budgeted(function, budget)[0])(x), function(x))
+    assert peak(planned, x) <= 1.05 * peak(function, x)
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_a_tighter_budget_never_needs_more(training):
     model, x, needs = nn.Sequential(block(), block(200), block(900)), torch.randn(600, 16), []
