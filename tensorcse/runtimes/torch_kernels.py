@@ -55,6 +55,8 @@ def workspace(binding: Binding, sample: Sample, device: str) -> int:
         return max(unfolded, sum(map(nbytes, (weight, *copied))))
     if name in tables.ATTENTION:
         return _attention(binding, sample, device)
+    if name in tables.ATTENTION_GRADIENTS and device != "cpu":
+        return _attention_gradient(binding, sample)
     if name in _COPY_UNLESS_CONTIGUOUS:
         odd = (a for a in binding.uses() if has_gaps(a, sample) or not is_contiguous(a, sample))
         return sum(map(nbytes, odd))
@@ -103,6 +105,14 @@ def _attention(binding: Binding, sample: Sample, device: str) -> int:
     block = 256 if rows[-1] >= 768 else 64 if rows[-1] >= 192 else 32  # rows for each thread
     width = 6 if query.type.dtype in _HALVES else 4  # halves are held in float32 too
     return masks + torch.get_num_threads() * width * min(scores, block * _KEYS_PER_BLOCK)
+
+
+def _attention_gradient(binding: Binding, sample: Sample) -> int:
+    """The query's is added up in float32. A shared key head first gets one for each query head."""
+    _, query, key, value, *_ = binding.uses()
+    sharing = sample.shape(query)[1] // max(sample.shape(key)[1], 1)
+    shared = sharing * (sample.nbytes(key) + sample.nbytes(value)) if sharing > 1 else 0
+    return shared + (4 * math.prod(sample.shape(query)) if query.type.dtype in _HALVES else 0)
 
 
 def _casts(binding: Binding, sample: Sample) -> int:
