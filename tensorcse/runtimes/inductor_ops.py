@@ -15,7 +15,7 @@ ROWS = "tensorcse.rows.default"
 DENSE = "tensorcse.dense.default"
 """A copy with the strides that `clone` gives. Inductor would drop that, or lay it out anew."""
 CALLED = "tensorcse.called.default"
-"""A subgraph's result as it is. The subgraph learns which operands of that call are misaligned."""
+"""A subgraph's result as it is. Lowering it mends what Inductor overlooks about that call."""
 
 _GPU_ALIGNMENT = 16  # bytes
 
@@ -39,17 +39,18 @@ def _dense(value: Any) -> Any:
 
 @lowering.register_lowering(torch.ops.tensorcse.called.default, type_promotion_kind=None)
 def _called(result: Any) -> Any:
-    """A subgraph's kernels load 16 bytes at once from inputs that its first call had aligned.
-
-    Rows 0 and 5 of a float32 matrix with 3 columns are 60 bytes apart, so a second call on them
-    would crash. Tracing cannot tell either: Inductor may put a value inside a concatenation.
-    """
     item: Any = V.graph.get_buffer(result.get_name())
     (call,) = item.inputs
     body = call.subgraph.graph
+    # Its kernels load 16 bytes at once from inputs that its first call had aligned. Rows 0 and 5
+    # of a float32 matrix with 3 columns are 60 bytes apart, so a second call would crash. Tracing
+    # cannot tell either, since Inductor may put a value inside a concatenation.
     for name, operand in zip(body.graph_input_names, call.inputs, strict=True):
         if operand.has_tensor_output() and not _is_aligned(operand):
             body.unaligned_buffers.add(name)
+    # Only the outer graph's tensor constants are loaded. An int4 product makes one of its own.
+    V.graph.constants.update(body.constants)
+    V.graph.constant_reprs.update(body.constant_reprs)
     return result
 
 

@@ -37,10 +37,17 @@ class Subgraphs(Pieces):
     ) -> None:
         super().__init__(out, sample, exact_sizes=True)
         self._params, self._as_body = set(function.params), as_body
-        self._symbols = [param for param in function.params if param.type.contents]
+        self._symbols = [self._canonical(param) for param in function.params if param.type.contents]
         self._bodies: dict[Hashable, Function] = {}
         self._may_relayout = may_relayout and all(map(self._can_restore, function.results))
         self._relaid, self._trips = False, 0
+
+    def _canonical(self, size: Var) -> Var:
+        """Of two symbols found equal, shapes name only one. Arithmetic gives that one."""
+        number = size.origin.meta["val"]
+        if not isinstance(number, torch.SymInt) or number.node._expr == number.node.expr:
+            return size
+        return self.out.call("operator.add", size.type, arg0=size, arg1=0)
 
     def _can_restore(self, atom: Atom) -> bool:
         layout = atom.type.layout
@@ -159,12 +166,10 @@ class Subgraphs(Pieces):
             [Body(body.name, body, ())],
             **{calls.argument_name(None, i): value for i, value in enumerate(arguments)},
         )
-        call = self.out.bindings[-1]
-        call.results = [*results]
-        if any(layouts.is_on_gpu(var.type) for var in operands):
-            call.results = [Var(var.type) for var in results]
-            for item, var in zip(call.defines(), results, strict=True):
-                self.out.bindings.append(Binding(CALLED, (item,), [var], {}))
+        items = [Var(var.type) for var in results]
+        self.out.bindings[-1].results = [*items]
+        for item, var in zip(items, results, strict=True):
+            self.out.bindings.append(Binding(CALLED, (item,), [var], {}))
 
 
 def convolves(region: Region) -> bool:
