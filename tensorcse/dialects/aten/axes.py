@@ -234,6 +234,8 @@ def has_plain_scales(call: Call) -> bool:
 def _grouped_product(call: Call, axis: int) -> Found:
     left, right = (len(call.shape(Slot(index))) for index in (0, 1))
     back = len(call.result) - axis
+    if call.slots("bias"):
+        return None
     if back == 3:
         return dict.fromkeys((0, 1), Follow(0)) if left == 3 else None
     if back == 1:

@@ -31,7 +31,8 @@ def sums(binding: Binding, schema: Schema) -> Iterator[Sum]:
         case name if name in tables.SCALED_PRODUCTS and _is_linear(call):
             yield over_depth(Follow(1, multiple=SCALED_MULTIPLE))
         case "aten._grouped_mm" if rank == len(call.shape(Slot(1))) == 2:
-            if may_split_groups(call, 0, 1) and may_split_groups(call, 1, 0):
+            may_split = may_split_groups(call, 0, 1) and may_split_groups(call, 1, 0)
+            if may_split and not call.slots("bias"):
                 yield over_depth(Follow(1, unbroken=True))
         case "aten.sum" if (
             call.numbers("dim") is not None and binding.defines()[0].type.dtype != "bool"
