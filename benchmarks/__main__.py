@@ -18,6 +18,7 @@ SECTIONS = {
     "onnx-budgets": ["onnx_budget 25% minilm whisper_encoder t5 deberta unet", "onnx_budget min"],
     "pytorch": ["torch_backend", "torch_budget"],
     "training": ["torch_training --plot docs/training.png"],
+    "simulated-gpu": ["simulated_gpu"],
     "breadth": ["breadth", "operators", "operators --backend tensorcse --samples 1 --every 5"],
     "waiting": ["interfaces"],
     "recomputation": ["remat {graphs}"],

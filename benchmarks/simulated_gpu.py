@@ -9,6 +9,7 @@ from benchmarks.yardsticks import fakecuda
 # isort: split
 import argparse
 import json
+import warnings
 from functools import partial
 
 import torch
@@ -116,6 +117,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", help="each as NAME or NAME:BACKEND")
     parser.add_argument("--json", action="store_true", help="a line for each, without Inductor")
     args = parser.parse_args()
+    warnings.filterwarnings("error", "tensorcse: this graph was compiled without")
     rows = []
     for word in args.workloads or REAL_SIZES:
         name, _, backend = word.partition(":")

@@ -5,4 +5,5 @@
 - `models.repeated_work.REPEATED_WORK`: PyTorch code that repeats work, and its twin shared by hand.
 
 Each has inputs at every size in `models.sizes.SIZES`. `python -m models` fills the ONNX cache.
+`models.gpu_workloads.WORKLOADS` are small models around CUDA's own kernels, each with a budget.
 """

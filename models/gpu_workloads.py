@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from models.attention_kernels import attend
 from models.language_model import LanguageModel
@@ -92,6 +93,13 @@ def attention(kernel: str, dtype: torch.dtype, scale: int) -> Built:
     return Attention(kernel, 8).to(dtype), (x, torch.randn(batch, 1, 1, length, dtype=dtype))
 
 
+def one_sequence(dtype: torch.dtype, scale: int) -> Built:
+    """Only its heads can be cut, so pieces of a saved output have gaps."""
+    return Attention("efficient", 8).to(dtype), (
+        2 * torch.randn(1, 256 * scale + 13, 16, dtype=dtype),
+    )
+
+
 class Quantized(nn.Module):
     """Two products of one kind, with weights of random bits."""
 
@@ -134,12 +142,12 @@ class Int4(nn.Module):
         tiles = width // 8, depth // 128, 32, 4
         self.tiles = nn.Buffer(torch.randint(-(2**31), 2**31 - 1, tiles, dtype=torch.int32))
         self.pairs = nn.Buffer(torch.randint(256, (width, depth // 2), dtype=torch.uint8))
-        self.scales = nn.Buffer(torch.randn(depth // 32, width, 2) / 50)
+        self.scales = nn.Buffer(torch.randn(depth // 32, width, 2, dtype=torch.bfloat16) / 50)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda:
-            return torch._weight_int4pack_mm(x, self.tiles, 32, self.scales.to(x.dtype))
-        return torch._weight_int4pack_mm_for_cpu(x, self.pairs, 32, self.scales.to(x.dtype))
+            return torch._weight_int4pack_mm(x.bfloat16(), self.tiles, 32, self.scales)
+        return torch._weight_int4pack_mm_for_cpu(x.bfloat16(), self.pairs, 32, self.scales)
 
 
 def quantized(layer: Callable[[int, int], nn.Module], dtype: torch.dtype, scale: int) -> Built:
@@ -179,20 +187,33 @@ def normalized(norm: Callable[[int], nn.Module], dtype: torch.dtype, scale: int)
 
 
 class Points(nn.Module):
-    """Rows of three numbers and one flag. It reads them from the middle of other tensors."""
+    """Rows of three numbers, one flag and one weight, which generated kernels read in pieces."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.move, self.mlp = nn.Linear(3, 3), _mlp(3, 512)
+        self.weigh, self.up, self.down = nn.Linear(3, 1), nn.Linear(3, 512), nn.Linear(512, 3)
 
     def forward(self, points: Tensor, kept: Tensor) -> Tensor:
-        moved = self.move(points)[1:]
-        return self.mlp(torch.where(kept[1:], moved, moved.sin()))
+        weights = self.weigh(points)[1:]
+        return self.down(torch.where(kept, self.up(points[:-1] * 2).sin(), weights))
 
 
 def points(dtype: torch.dtype, scale: int) -> Built:
-    rows = 4096 * scale + 4
-    return Points().to(dtype), (torch.randn(rows, 3, dtype=dtype), torch.rand(rows, 1) > 0.5)
+    rows = 4096 * scale + 3
+    return Points().to(dtype), (torch.randn(rows + 1, 3, dtype=dtype), torch.rand(rows, 1) > 0.5)
+
+
+class Joined(Points):
+    """Inductor puts the weights inside their concatenation, after five others."""
+
+    def forward(self, points: Tensor, first: Tensor) -> Tensor:
+        weights = self.weigh(points)
+        joined = torch.cat([self.weigh(first), weights])
+        return self.down(self.up(points).sin() * weights / (joined.T @ joined))
+
+
+def joined(dtype: torch.dtype, scale: int) -> Built:
+    return Joined().to(dtype), tuple(torch.randn(n, 3, dtype=dtype) for n in (4096 * scale, 5))
 
 
 @torch.library.custom_op("tensorcse_models::double_into", mutates_args=["target"])
@@ -229,6 +250,28 @@ class OwnKernels(nn.Module):
         return x
 
 
+class Checkpointed(nn.Module):
+    """The widest value of each layer comes from a kernel, so it cannot be cut."""
+
+    def __init__(self, kernel: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.kernel, self.layers = kernel, nn.ModuleList(_mlp(32, 512) for _ in range(4))
+
+    def layer(self, mlp: nn.Sequential, x: Tensor) -> Tensor:
+        return x + mlp[2](_Double.apply(self.kernel, mlp[0](x)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for mlp in self.layers:
+            x = checkpoint(self.layer, mlp, x, use_reentrant=False)
+        return x
+
+
+def checkpointed_triton(dtype: torch.dtype, scale: int) -> Built:
+    from models.triton_kernels import launched
+
+    return Checkpointed(launched).to(dtype), (torch.randn(2048 * scale, 32, dtype=dtype),)
+
+
 def own_kernels(with_triton: bool, dtype: torch.dtype, scale: int) -> Built:
     kernels = [_written, _written]
     if with_triton:
@@ -256,6 +299,7 @@ WORKLOADS = {
     "odd_offsets": Workload(points, "30%"),
     "odd_offsets_dynamic": Workload(points, "30%", dynamic_axis=0),
     "triton_kernels": _trained(partial(own_kernels, True), "35%"),
+    "one_sequence": _trained(one_sequence, "60%"),
     "experts_training": _trained(experts, "40%"),
     "float8": Workload(partial(quantized, Float8), "30%", tolerance=0.15),
     "int4": Workload(partial(quantized, Int4), "30%"),
@@ -265,9 +309,12 @@ WORKLOADS = {
     "flash": Workload(partial(attention, "flash"), "30%"),
     "cudnn": Workload(partial(attention, "cudnn"), "30%"),
     "efficient": Workload(partial(attention, "efficient"), "30%"),
+    "concatenated": Workload(joined, "30%"),
     "flash_dynamic": _trained(partial(attention, "flash"), "50%", dynamic_axis=0),
     "efficient_dynamic": _trained(partial(attention, "efficient"), "50%", dynamic_axis=0),
+    "checkpointed_triton": _trained(checkpointed_triton, "120MiB"),
     "experts": Workload(experts, "30%"),
     "mutating_operator": _trained(partial(own_kernels, False), "35%"),
 }
 """The most telling come first."""
+CASES = [f"{name}:{backend}" for name, each in WORKLOADS.items() for backend in each.backends]

@@ -10,3 +10,11 @@ def fresh_compiler() -> Iterator[None]:
     torch.compiler.reset()
     torch.manual_seed(0)
     yield
+
+
+@pytest.fixture
+def cuda_kernels() -> Iterator[None]:
+    from tests.pytorch.cuda_kernels import on_cpu
+
+    with on_cpu():
+        yield

@@ -1,6 +1,7 @@
 """Every axis that an operator claims to pass through is cut, and must give the whole's result."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch._inductor.inductor_prims
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
+from models.attention_kernels import attend
 from tensorcse.dialects.aten import axes, calls, tables
 from tensorcse.exporters.fx import export_graph
 from tensorcse.importers.fx import import_graph
@@ -25,11 +27,9 @@ aten, prims = torch.ops.aten, torch.ops.prims
 CUBE, LINE, IMAGE, VOLUME = (5, 6, 7), (3, 4, 41), (3, 4, 25, 22), (3, 2, 13, 12, 14)
 HEADS, FEW_HEADS, MASK = (3, 4, 7, 8), (3, 2, 7, 8), (3, 1, 7, 7)
 SPATIAL = {1: LINE, 2: IMAGE, 3: VOLUME}
-CUDA_ONLY = {
-    f"aten._scaled_dot_product_{kind}_attention{suffix}"
-    for kind in ("cudnn", "efficient", "flash")
-    for suffix in ("", "_backward")
-}
+NO_KERNEL_HERE = tables.names(
+    "aten", "_scaled_mm_v2 _weight_int4pack_mm _weight_int4pack_mm_with_scales_and_zeros"
+)
 
 
 def call(name, *rest, **keywords):
@@ -111,10 +111,10 @@ def cases():
     yield call("matmul"), CUBE, (7, 7)
     yield call("linear"), CUBE, (7, 7), (7,)
     yield lambda x: x @ x.T, (6, 6)
-    attend = functional.scaled_dot_product_attention
-    yield attend, HEADS, HEADS, HEADS, MASK
-    yield lambda q, k: attend(q, k, k, is_causal=True), HEADS, HEADS
-    yield lambda q, k: attend(q, k, k, enable_gqa=True), HEADS, FEW_HEADS
+    public = functional.scaled_dot_product_attention
+    yield public, HEADS, HEADS, HEADS, MASK
+    yield lambda q, k: public(q, k, k, is_causal=True), HEADS, HEADS
+    yield lambda q, k: public(q, k, k, enable_gqa=True), HEADS, FEW_HEADS
     for causal in (False, True):
         flash = call("_scaled_dot_product_flash_attention_for_cpu", 0.0, causal)
         yield first(flash), HEADS, HEADS, HEADS
@@ -157,6 +157,8 @@ def cases():
         yield lambda x, upsample=upsample: upsample(x.permute(0, 3, 1, 2)), (1, 100, 25, 4)
     yield down_and_up, (1, 2, 64), (2, 2, 3)
     yield from gradient_cases()
+    yield from cuda_attention_cases()
+    yield from product_cases()
 
 
 def gradient_cases():
@@ -175,6 +177,67 @@ def gradient_cases():
     yield call("slice_scatter", 1, 1, 5, 2), CUBE, (5, 2, 7)
     attention = call("_scaled_dot_product_flash_attention_for_cpu_backward", 0.0, True)
     yield first(attention), *[HEADS] * 5, HEADS[:3]
+
+
+def cuda_attention_cases():
+    """With 64 queries, efficient attention does not pad its logsumexp, but would for a piece."""
+    long = (3, 4, 64, 8)
+    for kernel in ("flash", "cudnn", "efficient"):
+        yield partial(attend, kernel), long, HEADS, HEADS
+        yield partial(attend, kernel, causal=True), HEADS, FEW_HEADS, FEW_HEADS
+        yield partial(attend, kernel), HEADS, HEADS, HEADS, MASK
+        yield partial(attention_gradients, kernel), HEADS, HEADS, HEADS
+
+
+def attention_gradients(kernel, query, key, value):
+    """Those of all three, as one tensor."""
+    forward, backward = (
+        getattr(aten, f"_scaled_dot_product_{kernel}_attention{end}") for end in ("", "_backward")
+    )
+    settings = () if kernel == "flash" else (None, True)
+    out, logsumexp, *_ = forward(query, key, value, *settings, 0.0, True)
+    factors, state = (out.cos(), query, key, value), query.new_zeros(2, dtype=torch.int64)
+    lengths = None, None, query.shape[2], key.shape[2]
+    rest = {
+        "flash": (out, logsumexp, *lengths, 0.0, True, state, state),
+        "cudnn": (out, logsumexp, state, state, None, *lengths, 0.0, True),
+        "efficient": (None, out, logsumexp, state, state, 0.0, [True, True, True, False], True),
+    }
+    gradients = backward(*factors, *rest[kernel])
+    return gradients[0] + 2 * gradients[1] + 3 * gradients[2]
+
+
+def scaled_product(a, b, *scales_and_bias):
+    factors = (each.to(torch.float8_e4m3fn) for each in (a, b.T))
+    return torch._scaled_mm(*factors, *scales_and_bias, out_dtype=torch.float32)
+
+
+def grouped_product(a, b, ends=()):
+    """On small integers, so that bfloat16 is exact. The second group is empty."""
+    offsets = torch.tensor(ends, dtype=torch.int32) if ends else None
+    return torch._grouped_mm(a.round().bfloat16(), b.round().bfloat16(), offsets)
+
+
+def product_cases():
+    yield scaled_product, (21, 32), (64, 32), (21, 1), (1, 64), (64,)
+    yield scaled_product, (21, 32), (64, 32), (), ()
+    yield partial(grouped_product, ends=(3, 3, 14, 21)), (21, 8), (4, 8, 32)
+    yield partial(grouped_product, ends=(8, 8, 16, 32)), (4, 32, 8), (8, 32)
+    yield partial(grouped_product, ends=(8, 8, 16, 24)), (32, 24), (24, 32)
+    yield grouped_product, (4, 32, 8), (4, 8, 32)
+
+    def int4(x, weight, scales):
+        return aten._weight_int4pack_mm_for_cpu(x, index(weight, 256).byte(), 32, scales)
+
+    def dynamic_int4(x, weight, scales):
+        packed = aten._dyn_quant_pack_4bit_weight(
+            index(weight, 256).byte(), scales, None, 32, 32, 16
+        )
+        return aten._dyn_quant_matmul_4bit(x, packed, 32, 32, 16)
+
+    yield int4, (9, 32), (16, 16), (1, 16, 2)
+    yield dynamic_int4, (9, 32), (16, 16), (16,)
+    yield lambda x, w, s: aten._weight_int8pack_mm(x, (9 * w).char(), s), (9, 32), (16, 32), (16,)
 
 
 def down_and_up(x, weight):
@@ -200,6 +263,7 @@ def chunked_forms(graph):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("cuda_kernels")
 def test_pieces_equal_the_whole_for_every_operator_with_a_rule():
     seen = set()
     for function, *shapes in cases():
@@ -211,7 +275,7 @@ def test_pieces_equal_the_whole_for_every_operator_with_a_rule():
             seen |= operators
             message = lambda text, case=(operators, shapes): f"{case}: {text}"  # noqa: E731
             torch.testing.assert_close(chunked(*inputs), want, msg=message)
-    assert axes._RULES.keys() - seen == CUDA_ONLY
+    assert axes._RULES.keys() - seen == NO_KERNEL_HERE
 
 
 def claimed_axes(function, *inputs):
