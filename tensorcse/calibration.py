@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,7 @@ from tensorcse.cost import fitting, profiles
 from tensorcse.cost.fitting import Trial
 from tensorcse.cost.roofline import ROOFLINES, CostModel
 from tensorcse.errors import InputError, TensorcseError
-from tensorcse.onnx_files.staging import reporting, require_target
+from tensorcse.onnx_files.targets import Output, reporting, require_outputs
 from tensorcse.report.text import one_line
 
 
@@ -60,8 +61,7 @@ def calibrate(
     with reporting(folder):
         folder.mkdir(parents=True, exist_ok=True)
     paths = {name: folder / profiles.file_name(name, device) for name in chosen}
-    for path in paths.values():
-        require_target(path, ())
+    require_outputs([Output(f"the profile of {name}", path) for name, path in paths.items()], [])
     total, failures = sum(RUNTIMES[name].share for name in chosen), 0
     for name, path in paths.items():
         allowed = _MEASURING_SHARE * seconds * RUNTIMES[name].share / total
@@ -96,12 +96,13 @@ def measure(
 ) -> list[Trial]:
     start, trials = time.monotonic(), []
     probes = import_module(f"tensorcse.probes.{RUNTIMES[runtime].probes}").probes
-    for trial in probes(runtime, device, threads, seed):
-        trials.append(trial)
-        done = (time.monotonic() - start) / seconds
-        on_step(f"timing {runtime}: {min(done, 1):.0%}, {len(trials)} programs")
-        if done >= 1 and len(trials) >= _LEAST_TRIALS:
-            break
+    with closing(probes(runtime, device, threads, seed)) as timed:  # they may keep a process
+        for trial in timed:
+            trials.append(trial)
+            done = (time.monotonic() - start) / seconds
+            on_step(f"timing {runtime}: {min(done, 1):.0%}, {len(trials)} programs")
+            if done >= 1 and len(trials) >= _LEAST_TRIALS:
+                break
     return trials
 
 

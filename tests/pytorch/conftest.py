@@ -18,3 +18,13 @@ def cuda_kernels() -> Iterator[None]:
 
     with on_cpu():
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(monkeypatch):
+    """An error of ours fails the test, even where warnings are ignored."""
+
+    def fail(error):
+        raise error
+
+    monkeypatch.setattr("tensorcse.backend._report_failure", fail)
