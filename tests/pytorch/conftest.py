@@ -12,6 +12,14 @@ def fresh_compiler() -> Iterator[None]:
     yield
 
 
+@pytest.fixture
+def cuda_kernels() -> Iterator[None]:
+    from tests.pytorch.cuda_kernels import on_cpu
+
+    with on_cpu():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_fallback(monkeypatch):
     """An error of ours fails the test, even where warnings are ignored."""
