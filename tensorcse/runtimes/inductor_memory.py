@@ -23,8 +23,7 @@ from tensorcse.plan.state import State
 from tensorcse.runtimes import torch_kernels
 from tensorcse.runtimes.eager_memory import EagerRuntime
 from tensorcse.runtimes.inductor_constants import Constants
-from tensorcse.runtimes.inductor_pieces import _CHANNELS_LAST as CHANNELS_LAST
-from tensorcse.runtimes.inductor_pieces import Subgraphs, convolves
+from tensorcse.runtimes.inductor_pieces import CHANNELS_LAST, Subgraphs, convolves
 
 Buffers = frozenset[Atom]
 

@@ -19,7 +19,7 @@ from tensorcse.ir.types import UNKNOWN
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes.inductor_ops import CALLED, DENSE, ROWS
 
-_CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_LAST = (0, 2, 3, 1)
 _MOST_KERNELS = 8  # a store at a known place is a little faster, but takes a second to compile
 
 
@@ -58,7 +58,7 @@ class Subgraphs(Pieces):
     def _is_channels_last(self, region: Region, atom: Atom) -> bool:
         """Inductor keeps images so around convolutions, whatever tracing says."""
         chosen = (
-            self._may_relayout and convolves(region) and len(shape_of(atom)) == len(_CHANNELS_LAST)
+            self._may_relayout and convolves(region) and len(shape_of(atom)) == len(CHANNELS_LAST)
         )
         self._relaid |= chosen
         return chosen
@@ -78,12 +78,12 @@ class Subgraphs(Pieces):
         ):
             return source
         if self._is_channels_last(region, source):
-            strides = layouts.dense_strides(shape, _CHANNELS_LAST)
+            strides = layouts.dense_strides(shape, CHANNELS_LAST)
         return self._with_strides(source, strides)
 
     def result_order(self, region: Region, result: Var) -> Sequence[int]:
         is_image = self._is_channels_last(region, result)
-        return _CHANNELS_LAST if is_image else super().result_order(region, result)
+        return CHANNELS_LAST if is_image else super().result_order(region, result)
 
     def with_traced_strides(self, results: Sequence[Atom]) -> list[Atom]:
         restored = {
@@ -106,7 +106,8 @@ class Subgraphs(Pieces):
     def run(self, window: Window, members: Function, totals: list[Var]) -> list[Var]:
         self._trips = window.region.trips
         members = self._as_body(members)
-        members.params += totals  # unread, but makes the piece wait until the last is stored
+        # Unread, but they make the piece wait until the last is stored.
+        members.params += map(self._squeezed, totals)
         members.bindings = [
             replace(binding, op=DENSE) if demands.is_copy(binding) else binding
             for binding in members.bindings
@@ -114,6 +115,12 @@ class Subgraphs(Pieces):
         results = [Var(atom.type) for atom in members.results]
         self._invoke(members, (window.region, window.trimmed), results)
         return results
+
+    def _squeezed(self, total: Var) -> Var:
+        """Every call must pass the same strides, and those of an axis of size 1 change at will."""
+        if not (ones := [axis for axis, size in enumerate(shape_of(total)) if size == 1]):
+            return total
+        return self.out.call("aten.squeeze.dims", self=total, dim=ones)
 
     def add(self, total: Var, piece: Var) -> Var:
         return self.out.call("aten.add.Tensor", total.type, self=total, other=piece)
