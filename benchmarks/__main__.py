@@ -16,7 +16,12 @@ from pathlib import Path
 SECTIONS = {
     "onnx": ["onnx_peers core held_out", "onnx_scale", "onnx_conformance"],
     "onnx-budgets": ["onnx_budget 25% minilm whisper_encoder t5 deberta unet", "onnx_budget min"],
-    "pytorch": ["torch_backend", "torch_budget"],
+    "pytorch": [
+        "torch_backend",
+        "torch_budget",
+        "torch_shapes",
+        "torch_shapes --backend tensorcse --seeds 1",
+    ],
     "training": ["torch_training --plot docs/training.png"],
     "simulated-gpu": ["simulated_gpu"],
     "breadth": ["breadth", "operators", "operators --backend tensorcse --samples 1 --every 5"],
