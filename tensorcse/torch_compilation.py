@@ -75,7 +75,8 @@ class Compilation:
         for condition in planning.fit.guards if planning.fit else ():
             fake_values.guard(condition)
         sizes.note_compilation()
-        if traffic.compilations == dynamo.most_compilations():
+        traffic.add(axes, promise.allowed, sizes.now)
+        if dynamo.is_last_compilation():
             planning.warnings.append(
                 "Dynamo has reached its recompile_limit, so a call that no graph so far serves "
                 "will run uncompiled, outside the memory budget"
@@ -99,7 +100,7 @@ class Compilation:
             return Promise(fit.allowed, fit.used)
         if planning.budget is not None and not planning.warnings:
             planning.warnings.append(
-                "the memory budget is not applied, since PyTorch did not call the partitioner"
+                "the memory budget is not applied, since PyTorch skipped our hooks"
             )
         return Promise(None)
 

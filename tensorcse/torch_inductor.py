@@ -55,7 +55,8 @@ class InductorCompilation(Compilation):
         planning = self._planning
         if planning.sizes is None:
             return self._run(planning, replan=self._is_watched).run, Promise(None)
-        path = inductor.mark_of(self._graph, (planning.identity(), self._mode, [*self._options]))
+        options = {name: callable(value) or value for name, value in self._options.items()}
+        path = inductor.mark_of(self._graph, (planning.identity(), self._mode, options))
         mark = _Mark.read(path)
         # A range is planned from the calls so far, and its guards are no part of the caches.
         replan = self._is_watched or bool(planning.sizes.now) or bool(mark and mark.replan)
@@ -63,7 +64,7 @@ class InductorCompilation(Compilation):
             return self._run_stock(), Promise(mark.allowed, mark.used)
         try:
             compiled = self._run(planning, replan=replan)
-            if compiled.is_cached and mark:
+            if compiled.is_cached and mark and not replan:
                 return compiled.run, Promise(mark.allowed, mark.used)
             run = self._run(planning, replan=True).run if compiled.is_cached else compiled.run
         except StockIsEnoughError:

@@ -35,8 +35,12 @@ class Traffic:
     allowed: int = 0
     share: float = 1.0
 
-    def add(self, axes: Mapping[Axis, Number], point: Point) -> None:
+    def add(self, axes: Mapping[Axis, Number], limit: Number | None, point: Point) -> int | None:
+        """Note a call at these sizes, and give its limit."""
         self.calls.append({axis: value_at(size, point) for axis, size in axes.items()})
+        allowed = None if limit is None else value_at(limit, point)
+        self.allowed = max(self.allowed, allowed or 0)
+        return allowed
 
 
 class Span(NamedTuple):

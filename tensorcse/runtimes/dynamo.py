@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,8 +42,10 @@ def ends_at_a_break(graph: fx.GraphModule) -> bool:
     return bool(getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False))
 
 
-def most_compilations() -> int:
-    return int(torch._dynamo.config.recompile_limit)
+def is_last_compilation() -> bool:
+    current = torch._guards.CompileContext.current_compile_id()
+    earlier = current and current.frame_compile_id
+    return bool(earlier == torch._dynamo.config.recompile_limit - 1)
 
 
 def input_sizes(graph: fx.GraphModule, inputs: Sequence[Any]) -> dict[Axis, int | torch.SymInt]:
@@ -90,29 +92,28 @@ def on_giving_up(listener: Callable[[Any, Mapping[str, Any]], None]) -> None:
 
 
 def backward_nodes(results: Sequence[object], since: int) -> list[Any]:
-    """The autograd nodes of compiled graphs that were made from that sequence number on."""
-    pending = [each.grad_fn for each in results if isinstance(each, torch.Tensor)]
-    found, seen = [], set()
+    """The autograd nodes of the compiled graphs that made these. A view is made outside of them."""
+    return [node for node in _history(results, since) if node.name() == "CompiledFunctionBackward"]
+
+
+def follows_from(values: Sequence[object], node: Any) -> bool:
+    return node in _history(values, node._sequence_nr())
+
+
+def _history(values: Sequence[object], since: int) -> Iterator[Any]:
+    """The autograd nodes that lead to these, from that sequence number on."""
+    pending, seen = [each.grad_fn for each in values if isinstance(each, torch.Tensor)], set()
     while pending:
         node: Any = pending.pop()
-        if node is None or node in seen or node._sequence_nr() < since:
-            continue
-        seen.add(node)
-        if node.name() == "CompiledFunctionBackward":
-            found.append(node)
-        else:  # a view of a result is made outside the graph
-            pending += [following for following, _ in node.next_functions]
-    return found
+        if node is not None and node not in seen and node._sequence_nr() >= since:
+            seen.add(node)
+            yield node
+            if node._sequence_nr() > since:  # or a step would look at every weight
+                pending += [earlier for earlier, _ in node.next_functions]
 
 
 def sequence_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
-
-
-def follows_from(value: object, node: Any) -> bool:
-    """Whether autograd recorded the making of `value` no earlier than `node`."""
-    maker: Any = value.grad_fn if isinstance(value, torch.Tensor) else None
-    return maker is not None and bool(maker._sequence_nr() >= node._sequence_nr())
 
 
 def is_intercepted() -> bool:

@@ -97,8 +97,10 @@ def mark_of(module: fx.GraphModule, key: object) -> Path:
     text = module.print_readable(print_output=False, include_stride=True, include_device=True)
     inputs = (n.meta.get("example_value") for n in module.graph.find_nodes(op="placeholder"))
     trained = [getattr(value, "requires_grad", False) for value in inputs]
-    modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
-    digest = hashlib.sha256(repr((text, trained, modes, key, source_hash())).encode()).hexdigest()
+    modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), torch.__version__
+    attention = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.cudnn_sdp_enabled()
+    named = repr((text, trained, modes, attention, key, source_hash()))
+    digest = hashlib.sha256(named.encode()).hexdigest()
     return Path(cache_dir(), f"tensorcse-{digest[:32]}")
 
 

@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
@@ -46,6 +47,12 @@ def storages(values: object) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage() for tensor in tensors]
 
 
+def own_bytes(values: Iterable[torch.Tensor | None]) -> int:
+    """A slice counts for its part of a storage, and a stretched tensor for no more than that."""
+    tensors = {each for each in values if each is not None and is_strided(each)}
+    return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
+
+
 class Profiler:
     """PyTorch's older profiler, which unlike Kineto belongs to one thread alone."""
 
@@ -75,6 +82,7 @@ class Counter(TorchDispatchMode):
         self._device, self._live, self._peak = device, 0, 0
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._restoring = ExitStack()
+        weakref.finalize(self, self._restoring.close)  # an error in a backward pass skips `stop`
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -88,16 +96,13 @@ class Counter(TorchDispatchMode):
         for module in caches.PyCodeCache.modules if caches else ():
             if hasattr(module, name):
                 self._restoring.callback(setattr, module, name, getattr(module, name))
-                setattr(module, name, self._allocate)
+                setattr(module, name, partial(_allocate, self._device))
         torch._C._push_on_torch_dispatch_stack(self)
 
     def stop(self) -> Rise:
         torch._C._pop_torch_dispatch_stack(None)
         self._restoring.close()
         return Rise(self._peak, self._live)
-
-    def _allocate(self, size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(size, stride, dtype=dtype, device=self._device)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -135,3 +140,7 @@ class Counter(TorchDispatchMode):
 
     def _storages(self, values: object) -> list[torch.UntypedStorage]:
         return [each for each in storages(values) if each.device.type == self._device]
+
+
+def _allocate(device: str, size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype, device=device)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.yardsticks.torch_compare import peak_mib
+from tensorcse.runtimes.torch_allocations import Profiler
 from tests.pytorch.harness import compiled
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcse")
@@ -91,10 +92,10 @@ def test_sizes_past_reach_warn():
 
 def test_the_last_compilation_that_dynamo_allows_warns():
     function, _ = budgeted(block(), "1GiB", dynamic=False)
-    with torch._dynamo.config.patch(recompile_limit=2), torch.no_grad():
-        function(torch.randn(3, 16))
-        with pytest.warns(UserWarning, match="recompile_limit"):
-            function(torch.randn(4, 16))
+    with torch._dynamo.config.patch(recompile_limit=2):
+        step(function, torch.randn(3, 16))
+        with pytest.warns(UserWarning, match="recompile_limit"), torch.no_grad():
+            function(torch.randn(3, 16))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -175,6 +176,27 @@ def test_a_cached_plan_is_measured_too(tmp_path, monkeypatch):
         function = torch.compile(lambda x: hungry(x, 1), backend="tensorcse", options=options)
         with pytest.warns(UserWarning, match="measured"):
             function(x)
+
+
+def test_what_lies_outside_the_function_raises_no_alarm():
+    model, other = block(8), block(9)
+    function, reports = budgeted(model, "1MiB")
+    kept = budgeted(lambda x: other(x), "1MiB")[0](torch.randn(4, 16))
+    wide = torch.randn(1 << 16, 16)
+    for _ in range(2):
+        torch.cat([function(other(torch.randn(32, 16))), wide]).square().sum().backward()
+    assert kept.requires_grad
+    assert len(reports) == 1
+
+
+def test_a_rising_length_is_measured_now_and_then(monkeypatch):
+    started, start = [], Profiler.start
+    function, _ = budgeted(lambda x: x.sin(), "1MiB", dynamic=True)
+    function(torch.randn(100))
+    monkeypatch.setattr(Profiler, "start", lambda *given: started.append(1) or start(*given))
+    for length in range(100, 400):
+        function(torch.randn(length))
+    assert 5 < len(started) < 20
 
 
 def in_a_loop(layers, x):
