@@ -1,4 +1,4 @@
-"""Constants that a piece makes for itself.
+"""Constants that a piece on a GPU makes for itself.
 
 Inside a subgraph Inductor folds a fill or a range into the kernels that use it. Passed in, each
 counts as one more read, and a shared formula of more than four reads is put in memory. In the
@@ -7,6 +7,7 @@ gradient of a loss that would be all the logits of a piece, in float32.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorcse.dialects.aten import tables
@@ -23,9 +24,9 @@ class Constants:
     A copy of one that a plan has made is known by its node. A piece of one has another type.
     """
 
-    def __init__(self, traced: Function) -> None:
+    def __init__(self, traced: Sequence[Binding]) -> None:
         self._chains: dict[object, list[Binding]] = {}
-        for binding in traced.bindings:
+        for binding in traced:
             name, uses, results = operator_name(binding), list(binding.uses()), binding.defines()
             if len(results) != 1 or results[0].origin is None:
                 continue

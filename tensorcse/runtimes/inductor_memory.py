@@ -51,7 +51,8 @@ class InductorRuntime(EagerRuntime):
 
     def __init__(self, module: Module, sample: Sample) -> None:
         super().__init__(module, sample)
-        self._constants = Constants(module.main)
+        # On a CPU, a piece that makes its own constants needs more memory than is predicted.
+        self._constants = Constants([] if self.device == "cpu" else module.main.bindings)
 
     def order(self, function: Function) -> list[Binding]:
         if self.dialect.differentiated:  # it reorders for locality only in inference
