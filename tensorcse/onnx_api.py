@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from onnx import ModelProto
 
 from tensorcse.errors import InputError
-from tensorcse.exporters.onnx import export_onnx
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.program import Module
 from tensorcse.onnx_files import reading, writing
@@ -71,9 +70,9 @@ def optimize_onnx(
         report, result = Report(counts, counts), original
     else:
         details = memory.details if options.details else None
-        report = optimize_module(module, memory.plan, memory.merging(), details)
+        report = memory.amended(optimize_module(module, memory.plan, memory.merging(), details))
         with _naming(path):
-            result = export_onnx(module, as_run_order=memory.sets_order)
+            result = memory.result()
     report.notes += memory.notes
     if path is not None:
         report.bytes_before = sum(file.stat().st_size for file in (path, *original.data_files))
@@ -99,7 +98,7 @@ def explain_onnx(path: Path, options: Options, on_step: OnStep = lambda _: None)
     if memory.keeps_existing_plan():
         raise InputError(f"{path}: carries a memory plan; explain its original, with --plan")
     on_step("optimizing")
-    report = optimize_module(module, memory.plan, memory.merging(), memory.details)
+    report = memory.amended(optimize_module(module, memory.plan, memory.merging(), memory.details))
     report.notes += memory.notes
     return memory.explanation(report)
 

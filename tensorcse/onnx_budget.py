@@ -27,6 +27,12 @@ _WORTH_MEASURING = 0.9  # of the least need so far
 _HOPELESS = 1.3  # times the budget; the leanest plans differ by less
 _MEASURED_IF_HOPELESS = 3
 NOISE_SHARE = 0.015  # so that measuring again still finds it within
+_NOISE_BYTES = 1 << 20
+
+
+def no_more_than(original: int) -> float:
+    """The most that cannot be told from the original's need by measuring."""
+    return original + max(NOISE_SHARE * original, _NOISE_BYTES)
 
 
 def machine_bytes() -> int:
@@ -83,7 +89,7 @@ class BudgetSearch:
 
     def meet(self, budget: Budget, original: int) -> tuple[Outcome, MemoryReport]:
         limit = budget.in_bytes(original)
-        safe = limit / (1 + NOISE_SHARE)
+        safe = min(limit / (1 + NOISE_SHARE), no_more_than(original))
         for policy in self._policies:  # measurements steer each down its own path
             if policy not in self._planners:
                 self._planners[policy] = Planner(self._problem, policy)

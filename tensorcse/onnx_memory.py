@@ -16,12 +16,13 @@ from tensorcse.dialects.onnx.assumptions import input_sizes
 from tensorcse.dialects.onnx.fences import FENCE_MARK
 from tensorcse.dialects.onnx.loops import LOOP_MARK
 from tensorcse.errors import BudgetError, CheckError, InputError
+from tensorcse.exporters.onnx import export_onnx
 from tensorcse.ir.program import Function, Module
 from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.onnx_no_harm import Candidate, harmless
 from tensorcse.onnx_planning import (
     OnnxProblem,
     default_shapes,
-    keep_apart,
     nominal_shapes,
     sample_of,
     unknown_sizes,
@@ -29,24 +30,28 @@ from tensorcse.onnx_planning import (
 from tensorcse.passes.sweep import MayMerge
 from tensorcse.pipeline import Merges
 from tensorcse.plan import no_harm, stored
-from tensorcse.plan.planner import Outcome, Planner
+from tensorcse.plan.moves import Schedule
+from tensorcse.plan.planner import Outcome
 from tensorcse.plan.policies import NAMES, find_policy
 from tensorcse.plan.policies.base import Policy
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.report import CheckedRun, MemoryReport, Report
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.measuring import can_measure
+from tensorcse.runtimes.onnxruntime_memory.shapes import Naming
+from tensorcse.runtimes.onnxruntime_order import mirrored
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 
 if TYPE_CHECKING:
     from tensorcse.onnx_api import OnStep, Options
+    from tensorcse.onnx_budget import BudgetSearch
+    from tensorcse.plan.budget import Budget
     from tensorcse.report.details import Details
     from tensorcse.report.explanation import Explanation
 
 _MAX_FAILED_CHECKS = 8
-_CLEAR_HARM = 1.1  # the error of a prediction, which is no reason to restructure a model
+_AS_IT_WAS = (Schedule(()),)  # the stored moves where no plan is as lean as the original
 
 
 class MemoryJob:
@@ -64,9 +69,11 @@ class MemoryJob:
         self._module, self._model, self._path = module, model, path
         self._options, self._on_step = options, on_step
         self._scratch = None if output is None else output.parent
-        self._original_fits, self.sets_order = options.original_fits, False
+        self._original_fits, self._keeps_original = options.original_fits, False
+        self._naming = Naming.APART
         self._checked: list[CheckedRun] = []
         self._state: State | None = None
+        self._predicted_after = 0  # where the result is no state's, as the planner would write it
         self.notes: list[str] = []
         self._policy, plan = _policy_and_plan(options)
         if options.budget is not None and plan is not None:
@@ -168,44 +175,61 @@ class MemoryJob:
         self.chosen = replace(self.chosen, input_shapes=shapes if sample else {})
         replaying = self._replayed is not None and self._replayed.for_budget
         if self._options.budget is None and not replaying:
-            if self._policy.may_merge is not None:
-                return None
-            state = keep_apart(runtime, original, sample)
-            if sample is None or _predict(
-                state, runtime, sample
-            ) <= _CLEAR_HARM * no_harm.allowance(predicted):
-                self._keep_apart(state)
-                return None
+            if self._policy.may_merge is None:
+                self._take(candidate := harmless(runtime, original, sample))
+                if candidate is not None and sample is not None:
+                    written = runtime.allocations(candidate.function, candidate.naming)
+                    self._predicted_after = written.working_memory(sample)
+            return None
         problem = OnnxProblem(module, shapes, self._feeds if self._may_run else None)
         if problem.depends_on_data:  # sizes that the original's own types leave open
             predicted = Outcome.of(State.initial(problem)).predicted
-        if self._replayed is not None and replaying:
+        if self._replayed is None:
+            state, report = self._meet_budget(problem, predicted)
+        elif self._replayed.moves == _AS_IT_WAS:
+            state, report = None, _unchanged(None, predicted, problem, "replay")
+        else:
             state = self._replayed.replay(problem)
             report = Outcome.of(state).report(None, predicted, "replay")
-        elif self._options.budget is None:
-            outcome = Planner(problem, self._policy).within(no_harm.allowance(predicted))
-            state, report = outcome.state, outcome.report(None, predicted, self._policy.name)
-            self.notes.append("A memory plan keeps the result within the original's need.")
+        moves = _AS_IT_WAS if state is None else state.moves
+        self.chosen = replace(self.chosen, moves=moves, for_budget=True)
+        if state is None:
+            self._take(None)
         else:
-            state, report = self._meet_budget(problem, predicted)
-        self.chosen = replace(self.chosen, moves=state.moves, for_budget=True)
-        self._realize(state)
+            self._state, module.main = state, mirrored(problem.runtime.realize(state.planned()))
         return report
 
-    def _keep_apart(self, state: State | None) -> None:
-        if state is not None:
-            self._realize(state)
-            if count := len(state.planned().recomputed):
-                self.notes.append(f"{count} repeats were kept apart: sharing would cost memory.")
+    def _take(self, candidate: Candidate | None) -> None:
+        if candidate is None:
+            self._keeps_original, self._simplified = True, self._original
+            self._predicted_after = self._predicted
+            self.notes.append("The model was left as it is: simplified, it needs more memory.")
+            return
+        self._module.main, self._naming = candidate.function, candidate.naming
+        self._state = candidate.state
+        if self._state and (count := len(self._state.planned().recomputed)):
+            self.notes.append(f"{count} repeats were kept apart: sharing would cost memory.")
 
-    def _realize(self, state: State) -> None:
-        self._state, self._module.main = state, state.problem.runtime.realize(state.planned())
-        self.sets_order = True
+    def result(self) -> OnnxModel:
+        """After `plan`."""
+        if self._keeps_original:
+            return self._model
+        return export_onnx(self._module, naming=self._naming)
 
-    def _meet_budget(self, problem: OnnxProblem, predicted: int) -> tuple[State, MemoryReport]:
-        from tensorcse.onnx_budget import BudgetSearch, Scale
+    def amended(self, report: Report) -> Report:
+        """Nothing has been merged in an original that is kept."""
+        if not self._keeps_original:
+            return report
+        return Report(report.before, report.before, memory=report.memory, details=report.details)
 
-        assert self._options.budget is not None
+    def _meet_budget(
+        self, problem: OnnxProblem, predicted: int
+    ) -> tuple[State | None, MemoryReport]:
+        """No state if the original is within the budget, and no plan is as lean."""
+        from tensorcse.onnx_budget import BudgetSearch, Scale, no_more_than
+
+        budget = self._options.budget
+        assert budget is not None
         scale = Scale(self._feeds or {}, self._scratch) if self._may_run else None
         measured = None
         if scale is None and not self._options.predict_only:
@@ -226,10 +250,27 @@ class MemoryJob:
             return scale.candidate(problem.export(outcome.state)) if scale else None
 
         search = BudgetSearch(problem, self._policy, weigh if scale else None, self._on_step)
+        limit = None if budget.is_least else budget.in_bytes(need)
+        try:
+            outcome, report = self._first_checked(search, problem, budget, need)
+        except BudgetError:
+            if limit is None or limit < need:
+                raise
+        else:
+            if report.optimized <= no_more_than(need):
+                report.original_measured = measured is not None
+                return outcome.state, report
+        report, self._checked = _unchanged(limit, need, problem, self._policy.name), []
+        report.original_measured = report.optimized_measured = measured is not None
+        return None, report
+
+    def _first_checked(
+        self, search: BudgetSearch, problem: OnnxProblem, budget: Budget, need: int
+    ) -> tuple[Outcome, MemoryReport]:
         failures: list[CheckError] = []
         while len(failures) < _MAX_FAILED_CHECKS:
             try:
-                outcome, report = search.meet(self._options.budget, need)
+                outcome, report = search.meet(budget, need)
                 self.check(problem.export(outcome.state), None)
             except CheckError as error:  # some models amplify how a kernel rounds on a piece
                 failures.append(error)
@@ -239,8 +280,7 @@ class MemoryJob:
                     raise
                 break
             else:
-                report.original_measured = measured is not None
-                return outcome.state, report
+                return outcome, report
         raise failures[0]
 
     @cached_property
@@ -254,7 +294,9 @@ class MemoryJob:
         from tensorcse.plan.details import details
 
         states = (None, self._state) if self._feeds is None else self._before_and_after
-        return details(self._module.dialect, self._simplified, merges, *states)
+        return details(
+            self._module.dialect, self._simplified, () if self._keeps_original else merges, *states
+        )
 
     def explanation(self, report: Report) -> Explanation:
         from tensorcse.report.explanation import Explanation, Prediction
@@ -269,7 +311,7 @@ class MemoryJob:
             )
         return Explanation(
             Prediction(1e3 * before, self._predicted),
-            Prediction(1e3 * after.seconds, after.predicted),
+            Prediction(1e3 * after.seconds, self._predicted_after or after.predicted),
             shapes,
             problem.cost.source,
             report,
@@ -312,7 +354,5 @@ def _policy_and_plan(options: Options) -> tuple[Policy, Path | None]:
     return find_policy(choice), plan
 
 
-def _predict(state: State | None, runtime: OnnxRuntime, sample: Sample) -> int:
-    return Outcome.of(
-        state or State.initial(Problem(runtime.module.main, runtime, sample))
-    ).predicted
+def _unchanged(budget: int | None, need: int, problem: Problem, policy: str) -> MemoryReport:
+    return MemoryReport(budget, need, need, 0, 0, 1.0, problem.cost.source, policy)

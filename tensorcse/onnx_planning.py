@@ -12,17 +12,16 @@ from tensorcse.dialects.onnx import OnnxDialect
 from tensorcse.dialects.onnx.assumptions import Assumptions, input_sizes
 from tensorcse.dialects.onnx.axes import OLDEST_OPSET
 from tensorcse.dialects.onnx.code import Code
-from tensorcse.dialects.onnx.operators import COMPARISONS
+from tensorcse.dialects.onnx.lightening import with_sizes_from_inputs
 from tensorcse.exporters.onnx import export_onnx
 from tensorcse.ir import sizes
-from tensorcse.ir.program import Atom, Binding, Body, Function, Module
+from tensorcse.ir.program import Atom, Body, Function, Module
 from tensorcse.ir.sizes import Factor
-from tensorcse.ir.types import UNKNOWN, Type
+from tensorcse.ir.types import UNKNOWN
 from tensorcse.onnx_files import writing
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.passes.dead_code import remove_dead_code
 from tensorcse.passes.lifting import nest
-from tensorcse.plan import no_harm
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
@@ -30,9 +29,8 @@ from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_NOMINAL_SIZES = ((1, 1024), (64, 1024))  # for the first axis of an input, and for the others
+_NOMINAL_SIZES = (1, 1024)  # for the first axis of an input, and for the others
 _LARGE_BYTES = 1 << 20
-_MAX_REBUILT_COMPLEXITY = 24
 
 
 def sample_of(module: Module, shapes: Shapes) -> Sample:
@@ -48,7 +46,7 @@ def nominal_shapes(module: Module) -> dict[str, tuple[int, ...]]:
     """A guess, for inputs whose sizes nobody has given."""
     return {
         param.name: tuple(
-            size if isinstance(size, int) else _NOMINAL_SIZES[0][min(axis, 1)]
+            size if isinstance(size, int) else _NOMINAL_SIZES[min(axis, 1)]
             for axis, size in enumerate(param.type.shape or ())
         )
         for param in module.main.params
@@ -83,18 +81,6 @@ def obstacle(module: Module) -> str:
     return ""
 
 
-def keep_apart(runtime: OnnxRuntime, original: Function, sample: Sample | None) -> State | None:
-    """Undo the sharing that would do harm at the sample, or without one at large sizes."""
-    axes = input_sizes(runtime.module)
-    if sample is not None or not axes:
-        return no_harm.keep_apart(original, runtime, sample or Sample({}), search=True)
-    guesses = (
-        Sample({f: pair[min(a, 1)] for f, (_, a) in axes.items()}) for pair in _NOMINAL_SIZES
-    )
-    states = (no_harm.keep_apart(original, runtime, guess, search=False) for guess in guesses)
-    return next(filter(None, states), None)
-
-
 class OnnxProblem(Problem):
     """Takes the module over: its main function stays in the types that planning assumes."""
 
@@ -108,39 +94,17 @@ class OnnxProblem(Problem):
         self.depends_on_data = bool(found)
         sample = Sample(assumptions.values)
         if can_chunk(module):
-            _read_sizes_from_inputs(module.main, assumptions, sample)
+            module.main = with_sizes_from_inputs(
+                module.main,
+                assumptions.sources,
+                assumptions.proven,
+                lambda atom: sample.nbytes(atom) >= _LARGE_BYTES,
+            )
         super().__init__(module.main, OnnxRuntime(module, assumptions, device), sample)
 
     def export(self, state: State) -> OnnxModel:
         main = self.runtime.realize(state.planned())
         return export_onnx(replace(self.runtime.module, main=main), as_run_order=True)
-
-
-def _read_sizes_from_inputs(main: Function, assumptions: Assumptions, sample: Sample) -> None:
-    """A large value whose shape is read has to exist whole, so compute that shape instead."""
-    code = Code(assumptions.sources)
-    for binding in main.bindings:
-        source = binding.operands[0] if binding.op == "Shape" else None
-        contents = assumptions.proven[binding.defines()[0]].contents or () if source else ()
-        simple = sum(size.complexity for size in contents if not isinstance(size, int))
-        large = (
-            source is not None
-            and source not in main.params
-            and sample.nbytes(source) >= _LARGE_BYTES
-        )
-        if (
-            large
-            and contents
-            and simple <= _MAX_REBUILT_COMPLEXITY
-            and all(map(code.can_compute, contents))
-        ):
-            start = len(code.bindings)
-            parts = tuple(code.atom(code.size(size)) for size in contents)
-            for new in code.bindings[start:]:  # a loop has to declare what it hands on
-                new.defines()[0].type = Type("bool" if new.op in COMPARISONS else "int64")
-            binding = Binding("Concat", parts, binding.results, {"axis": 0}, (), binding.origin)
-        code.bindings.append(binding)
-    main.bindings = code.bindings
 
 
 def _sizes_from_data(

@@ -17,19 +17,22 @@ from tensorcse.ir.constants import Const
 from tensorcse.ir.program import CALLEE, Atom, Binding, Body, Function, Module, Var
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.runtimes.onnxruntime_memory.order import file_order
+from tensorcse.runtimes.onnxruntime_memory.shapes import Naming
 
 _INLINE_BYTES = 1024
 _Names = MutableMapping[Atom, str]
 
 
-def export_onnx(module: Module, *, as_run_order: bool = False) -> OnnxModel:
+def export_onnx(
+    module: Module, *, as_run_order: bool = False, naming: Naming = Naming.APART
+) -> OnnxModel:
     """The module's functions must be closed, as `simplify` leaves them.
 
     Bindings are written in their order, which ONNX Runtime does not follow. With `as_run_order`
-    they are written so that it does, as far as it can be made to.
+    they are written so that it does, as far as it can be made to. `naming` is for the main graph.
     """
     try:
-        return _Exporter(module, as_run_order).model()
+        return _Exporter(module, as_run_order).model(naming)
     except UnicodeDecodeError as error:
         raise InputError(NOT_UTF8) from error
 
@@ -76,7 +79,7 @@ class _Exporter:
         self._functions: dict[Function, FunctionProto] = {}
         self._open_function: FunctionProto | None = None
 
-    def model(self) -> OnnxModel:
+    def model(self, naming: Naming) -> OnnxModel:
         main, source, proto = self._module.main, self._source.graph, self._out.proto
         graph = copy_except(source, proto.graph, _GRAPH_CONTENTS)
         graph.input.extend(param.origin for param in main.params if param.origin is not None)
@@ -94,7 +97,7 @@ class _Exporter:
         proto.functions.extend(filter(has_kernel, self._source.functions))
         results = list(interface.items())
         names: _Names = {param: param.name for param in main.params}
-        self._fill(graph, main, results, names, Annotator(main, self._new_size_name))
+        self._fill(graph, main, results, names, Annotator(main, self._new_size_name, naming))
         self._store_constants()
         return self._out
 

@@ -13,7 +13,7 @@ from tensorcse.ir import sizes
 from tensorcse.ir.program import Atom, Function, Var
 from tensorcse.ir.sizes import Size
 from tensorcse.runtimes.onnxruntime_memory.graph import Graph
-from tensorcse.runtimes.onnxruntime_memory.shapes import name_sharing
+from tensorcse.runtimes.onnxruntime_memory.shapes import Naming, name_sharing
 
 _LONGEST_SIZE_NAME = 24
 
@@ -21,8 +21,11 @@ _LONGEST_SIZE_NAME = 24
 class Annotator:
     """Names the sizes of one graph. Two values share names only where `name_sharing` says so."""
 
-    def __init__(self, function: Function, new_name: Callable[[str], str]) -> None:
-        self._leaders = name_sharing(Graph(function.bindings, function.results), function.origin)
+    def __init__(
+        self, function: Function, new_name: Callable[[str], str], naming: Naming = Naming.APART
+    ) -> None:
+        graph = Graph(function.bindings, function.results)
+        self._leaders = name_sharing(graph, function.origin, naming)
         self._new_name = new_name
         declared = {
             (param, size): dim.dim_param

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorcse.ir.constants import Const, ConstantPool
@@ -53,6 +54,16 @@ def as_run(original: Function, runtime: Runtime) -> Function:
     return replace(function, bindings=kept, results=[value(atom) for atom in function.results])
 
 
+def less_sharing(state: State, target: float) -> Iterator[State]:
+    """With one more value recomputed each time, until the live bytes are within `target`."""
+    for _ in range(_MAX_RECOMPUTED_VALUES):
+        if state.peak <= target:
+            return
+        if (option := schedules.recomputation(state, target, cheap_only=False)) is None:
+            return
+        yield (state := option.take(state))
+
+
 def keep_apart(
     original: Function, runtime: Runtime, sample: Sample, *, search: bool
 ) -> State | None:
@@ -68,11 +79,7 @@ def keep_apart(
     target = allowance(before.peak)
     if state.peak <= target:
         return None
-    found = [state]
-    while found[-1].peak > target and len(found) <= _MAX_RECOMPUTED_VALUES:
-        if (option := schedules.recomputation(found[-1], target, cheap_only=False)) is None:
-            break
-        found.append(option.take(found[-1]))
+    found = [state, *less_sharing(state, target)]
     if search:
         found.append(schedules.search(state, target).take(state))
     best = min(found, key=lambda s: (max(s.peak, target), s.extra_seconds))

@@ -74,12 +74,14 @@ class Assumptions:
         for atom in self.proven:
             atom.type = facts.resolve_type(atom.type)
         return list(
-            dict.fromkeys(f for size in seen for f in _nested(size) if isinstance(f, Applied))
+            dict.fromkeys(
+                f for size in seen for f in nested_factors(size) if isinstance(f, Applied)
+            )
         )
 
     def _relate(self, applied: Applied) -> None:
         args = sorted((sizes.substitute(arg, self._equal) for arg in applied.args), key=sizes.show)
-        symbols = {f for arg in args for f in _nested(arg) if f in self.sources}
+        symbols = {f for arg in args for f in nested_factors(arg) if f in self.sources}
         ordered = sorted(symbols, key=lambda symbol: -symbol.age)
         for index, symbol in enumerate(ordered):
             size, value = sizes.of_factor(symbol), self.values[symbol]
@@ -88,7 +90,7 @@ class Assumptions:
                 sizes.of_factor(f) for f in older if self._name(f) == self._name(symbol) != ""
             ]
             if applied.function == "broadcast" and size in args:
-                candidates += [arg for arg in args if symbol not in _nested(arg)]
+                candidates += [arg for arg in args if symbol not in nested_factors(arg)]
                 stretched = any(sizes.substitute(arg, self.values) != 1 for arg in args)
                 candidates += [1] * stretched
             for other in candidates:
@@ -114,9 +116,9 @@ def input_sizes(module: Module) -> dict[Factor, tuple[Var, int]]:
     }
 
 
-def _nested(size: Size) -> Iterator[Factor]:
+def nested_factors(size: Size) -> Iterator[Factor]:
     for factor in sorted(sizes.factors(size), key=lambda f: (f.age, f.complexity)):
         if isinstance(factor, Applied):
             for arg in factor.args:
-                yield from _nested(arg)
+                yield from nested_factors(arg)
         yield factor

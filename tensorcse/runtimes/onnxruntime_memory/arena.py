@@ -6,6 +6,8 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorcse.ir.program import Atom
+
 _GRAIN = 256
 _FIRST_REGION = 1 << 20
 _LARGEST_GROWTH = 1 << 30
@@ -16,10 +18,14 @@ _PATTERN_GRAIN = 64
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """One allocation. Only the main graph's intermediates are `patterned`."""
+    """One allocation. Only the main graph's intermediates are `patterned`.
+
+    Its size is that of the tensor that it is `like`, or else the same at every shape.
+    """
 
     nbytes: int
     patterned: bool = False
+    like: Atom | None = None
 
 
 Trace = Sequence[Block]

@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorcse.dialects.onnx.operators import SOFTMAXES
 from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.program import Atom, Binding, Function, Var
 from tensorcse.plan.runtime import Holding, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes.onnxruntime_memory.arena import Block
-from tensorcse.runtimes.onnxruntime_memory.kernels import selections
+from tensorcse.runtimes.onnxruntime_memory.kernels import temporaries
 
 Look = Callable[[Atom], Hashable]
 """Equal for two values whose shapes the runtime sees are equal; None where it cannot tell."""
@@ -66,13 +65,12 @@ class Tracer:
         workspace = int(self.usages.get(binding, _PLAIN).workspace * share)
         if not workspace:
             return results
-        if binding.op in SOFTMAXES:
-            return [*results, *[Block(workspace // 2), Block(workspace // 2)] * 2]
-        if binding.op != "Where":
-            return [*results, *[Block(workspace)] * 2]
-        parts = selections(binding, self.sample)
-        selected = [Block(workspace * part // sum(parts)) for part in parts]
-        return [*selected, *results, *selected]
+        tensors = temporaries(binding, workspace, self.sample)
+        whole = sum(map(self.sample.nbytes, tensors))
+        scratch = [Block(workspace * self.sample.nbytes(t) // whole, like=t) for t in tensors]
+        if binding.op == "Where":
+            return [*scratch, *results, *scratch]
+        return [*results, *scratch, *scratch]
 
     def _last_reads(self, bindings: Sequence[Binding], results: Sequence[Atom]) -> dict[Atom, int]:
         last = dict.fromkeys(results, len(bindings))
@@ -111,7 +109,7 @@ class Tracer:
                     buffer = idle[look].pop() if look is not None and idle[look] else None
                 if buffer is None:
                     nbytes = int(self.sample.nbytes(result) * share)
-                    block = Block(nbytes, region is None and result not in outputs)
+                    block = Block(nbytes, region is None and result not in outputs, result)
                     buffers.append(buffer := _Buffer(block, look, -1))
                     born[step].append(block)
                 buffer_of[result] = buffer

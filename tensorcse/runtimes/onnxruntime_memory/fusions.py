@@ -90,9 +90,9 @@ class _Finder:
         return [m for m in makers if m and m not in group and self._variable(m)]
 
     def gelu(self, core: Binding) -> None:
-        """x * (1 + core(...)) / 2, with the half applied at any point."""
+        """x * (1 + core(...)) / 2, with the half applied to x or to the whole product."""
         group = [core] if core.op == "Gelu" else self._graph.chain(core, "Add", "Mul")
-        if not group:
+        if not group or (core.op == "Erf" and self._scales(group[-1])):
             return
         source = core.operands[0]
         if core.op != "Gelu":
@@ -167,6 +167,15 @@ class _Finder:
             self.found.replaced.update((product, self._append(product, bias)))
             self.activated(bias)
 
+    def negated_condition(self, negation: Binding) -> None:
+        """The runtime drops a Not that only Where reads, and swaps the sides."""
+        cast = self._graph.sole_user(negation, "Cast")
+        last = cast if cast and cast.defines()[0].type.dtype == "bool" else negation
+        result, readers = last.results[0], self._graph.readers(last)
+        selecting = all(r.op == "Where" and result not in r.operands[1:] for r in readers)
+        if selecting and result not in self._graph.results:
+            self.found.epilogues[negation] = 0
+
     def integer_matmul(self, product: Binding) -> None:
         if group := self._graph.chain(product, "Cast", "Mul"):
             bias = self._graph.sole_user(group[-1], "Add")
@@ -229,6 +238,7 @@ _RULES: dict[str, Callable[[_Finder, Binding], None]] = {
     "Gemm": _Finder.activated,
     "MatMul": _Finder.matmul,
     "MatMulInteger": _Finder.integer_matmul,
+    "Not": _Finder.negated_condition,
     "Pow": _Finder.norm,
     "QuantizeLinear": _Finder.quantized,
     "Sigmoid": _Finder.swish,

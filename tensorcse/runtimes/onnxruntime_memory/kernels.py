@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import zip_longest
 
-from tensorcse.dialects.onnx.operators import RANDOM, RESHAPES
+from tensorcse.dialects.onnx.operators import RANDOM, RESHAPES, SOFTMAXES
+from tensorcse.ir import sizes
 from tensorcse.ir.constants import Const
-from tensorcse.ir.program import Atom, Binding
+from tensorcse.ir.program import Atom, Binding, Var
+from tensorcse.ir.types import Type
 from tensorcse.plan.runtime import Holding, Usage
 from tensorcse.plan.sample import Sample
-from tensorcse.runtimes.onnxruntime_memory.fusions import Fusions, find_fusions
+from tensorcse.runtimes.onnxruntime_memory.fusions import Fusions
 from tensorcse.runtimes.onnxruntime_memory.graph import Graph
 from tensorcse.runtimes.onnxruntime_memory.shapes import IN_PLACE_EVERYWHERE, IN_PLACE_ON_CPU
 
@@ -43,9 +45,9 @@ def folded_bindings(bindings: Sequence[Binding]) -> set[Binding]:
     return folded
 
 
-def usages_of(graph: Graph, sample: Sample, device: str) -> dict[Binding, Usage]:
-    folded = folded_bindings(graph.bindings)
-    fusions = find_fusions(graph, folded)
+def usages_of(
+    graph: Graph, folded: Set[Binding], fusions: Fusions, sample: Sample, device: str
+) -> dict[Binding, Usage]:
     usages = {
         binding: Usage(Holding.RESIDENT)
         if binding in folded
@@ -76,7 +78,7 @@ def _usage(binding: Binding, fusions: Fusions, sample: Sample, device: str) -> U
         return Usage(workspace=sample.nbytes(result))
     if binding.op == "QuantizeLinear" and binding in fusions.replaced:
         return Usage(workspace=sample.nbytes(result))  # quantized kernels put channels last
-    return Usage(Holding.OWN, base, _workspace(binding, operand, result, sample, device))
+    return Usage(Holding.OWN, base, _workspace(binding, result, sample, device))
 
 
 def _beside_neutral(binding: Binding) -> int | None:
@@ -91,19 +93,17 @@ def _beside_neutral(binding: Binding) -> int | None:
     return None
 
 
-def _workspace(binding: Binding, operand: Atom, result: Atom, sample: Sample, device: str) -> int:
+def _workspace(binding: Binding, result: Atom, sample: Sample, device: str) -> int:
     nbytes, shape = sample.nbytes(result), sample.shape(result)
     if not nbytes:
         return 0
-    width = nbytes // math.prod(shape)
     match binding.op, device:
         case ("Softmax" | "LogSoftmax", _):  # any other axis is moved to the end and back
             return 0 if binding.attrs.get("axis", -1) in (-1, len(shape) - 1) else 2 * nbytes
         case ("Where", "cpu"):
-            return width * sum(selections(binding, sample))
-        case ("ConvTranspose", "cpu"):  # the columns of one image
-            weight = sample.shape(list(binding.uses())[1])
-            return width * math.prod(weight[1:]) * math.prod(sample.shape(operand)[2:])
+            return sum(map(sample.nbytes, _selections(binding)))
+        case ("ConvTranspose", "cpu"):
+            return sample.nbytes(_columns(binding))
         case ("Conv", "cpu"):
             weight = sample.shape(list(binding.uses())[1])
             return _CONV_SCRATCH * (math.prod(weight[2:]) > 1)
@@ -112,14 +112,31 @@ def _workspace(binding: Binding, operand: Atom, result: Atom, sample: Sample, de
     return 0
 
 
-def selections(where: Binding, sample: Sample) -> list[int]:
-    """The elements that Where selects from each side apart, before it merges the two."""
-    condition, *sides = map(sample.shape, where.uses())
-    return [_broadcast_elements(condition, side) for side in sides]
+def temporaries(binding: Binding, workspace: int, sample: Sample) -> list[Atom]:
+    """The tensors that a kernel's workspace consists of, which tell how it grows with the input."""
+    if binding.op == "Where":
+        return _selections(binding)
+    if binding.op in SOFTMAXES:
+        return [binding.defines()[0]] * 2
+    copies = [*binding.defines()[:1], next(binding.uses())]
+    if binding.op == "ConvTranspose":
+        copies = [_columns(binding)]
+    fixed = Var(Type("uint8", (workspace,)))
+    return [next((copy for copy in copies if sample.nbytes(copy) == workspace), fixed)]
 
 
-def _broadcast_elements(first: Sequence[int], second: Sequence[int]) -> int:
-    return math.prod(map(max, zip_longest(reversed(first), reversed(second), fillvalue=1)))
+def _selections(where: Binding) -> list[Atom]:
+    """Where selects from each side apart, before it merges the two."""
+    condition, *sides = (atom.type.shape or () for atom in where.uses())
+    dtype = where.defines()[0].type.dtype
+    pairs = (zip_longest(reversed(condition), reversed(side), fillvalue=1) for side in sides)
+    return [Var(Type(dtype, tuple(sizes.broadcast(a, b) for a, b in axes))) for axes in pairs]
+
+
+def _columns(conv: Binding) -> Atom:
+    """Those of one image, in a transposed convolution."""
+    image, weight, *_ = (atom.type.shape or () for atom in conv.uses())
+    return Var(Type(conv.defines()[0].type.dtype, (*weight[1:], *image[2:])))
 
 
 def _block_channels(

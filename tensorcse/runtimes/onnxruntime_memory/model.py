@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache, cached_property
 
 from tensorcse.dialects.onnx import OnnxDialect
+from tensorcse.dialects.onnx.assumptions import input_sizes
 from tensorcse.dialects.onnx.loops import LOOPS_CARRY_SEQUENCES
-from tensorcse.ir.program import Atom, Binding, Function
+from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.ir.types import Type
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.runtimes.onnxruntime_memory import shapes
+from tensorcse.runtimes.onnxruntime_memory.allocations import Allocations
 from tensorcse.runtimes.onnxruntime_memory.arena import Block, after_three_runs
 from tensorcse.runtimes.onnxruntime_memory.buffers import Look, Tracer
 from tensorcse.runtimes.onnxruntime_memory.code_paths import code_paths
@@ -21,11 +24,17 @@ from tensorcse.runtimes.onnxruntime_memory.graph import Graph
 from tensorcse.runtimes.onnxruntime_memory.kernels import folded_bindings, usages_of
 from tensorcse.runtimes.onnxruntime_memory.order import file_order, run_order
 
+_ANY_SIZE = 4096
+
 
 class OnnxRuntimeModel(Runtime):
     """A default session on "cpu" or "cuda". A subclass adds `realize`."""
 
     name = "onnxruntime"
+
+    def __init__(self, module: Module, device: str) -> None:
+        super().__init__(module, device)
+        self._runs: dict[Function, Planned] = {}
 
     def words(self, binding: Binding, sample: Sample) -> tuple[str, ...]:
         return binding.op, *code_paths(binding, sample)
@@ -37,7 +46,8 @@ class OnnxRuntimeModel(Runtime):
 
     def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
         graph = Graph(function.bindings, function.results)
-        usages = usages_of(graph, sample, self.device)
+        folded = folded_bindings(function.bindings)
+        usages = usages_of(graph, folded, find_fusions(graph, folded), sample, self.device)
         for binding, usage in usages.items():
             if usage.holding is Holding.OWN and usage.base == 0 and binding.op != "Add":
                 operand = next(binding.uses())
@@ -53,20 +63,42 @@ class OnnxRuntimeModel(Runtime):
         """
         written = replace(planned.function, bindings=file_order(planned.function.bindings))
         planned = replace(planned, function=replace(written, bindings=self.order(written)))
-        return self._memory(planned, sample, self._as_exported(planned.function, sample))
+        return self._memory(planned, sample, self._as_exported(planned.function))
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
         """For the function as its source file has it, with only that file's annotations."""
         planned = self._as_it_runs(function, sample)
-        return self._memory(planned, sample, _as_in_source(function, sample))
+        return self._memory(planned, sample, _as_in_source(function))
+
+    def allocations(self, function: Function, naming: shapes.Naming | None) -> Allocations:
+        """Of a function that is written in its order. Without a `naming`, as its source has it."""
+        sample = self._any_sample
+        if function not in self._runs:
+            self._runs[function] = self._as_it_runs(function, sample)
+        if naming is None:
+            look = _as_in_source(function)
+        else:
+            look = self._as_exported(function, naming)
+        trace = self._trace(self._runs[function], sample, look)
+        return Allocations(trace, with_pattern=_has_pattern(function))
+
+    @cached_property
+    def _any_sample(self) -> Sample:
+        """At which no tensor is empty, so that every kernel shows its workspace."""
+        return Sample(dict.fromkeys(input_sizes(self.module), _ANY_SIZE))
 
     def _as_it_runs(self, function: Function, sample: Sample) -> Planned:
-        ordered = Function(function.params, self.order(function), function.results)
-        graph = Graph(ordered.bindings, ordered.results)
-        return Planned(ordered, usages_of(graph, sample, self.device))
+        graph, folded = (
+            Graph(function.bindings, function.results),
+            folded_bindings(function.bindings),
+        )
+        fusions = find_fusions(graph, folded)
+        order = run_order(function.bindings, fusions.replaced)
+        usages = usages_of(graph, folded, fusions, sample, self.device)
+        return Planned(Function(function.params, order, function.results), usages)
 
     def _memory(self, planned: Planned, sample: Sample, look: Look) -> int:
-        with_pattern = all(param.type.shape is not None for param in planned.function.params)
+        with_pattern = _has_pattern(planned.function)
         trace = self._trace(planned, sample, look)
         if planned.reserved:  # the enclosing loop copies its results out
             results = planned.function.results
@@ -84,7 +116,7 @@ class OnnxRuntimeModel(Runtime):
         def plain_trace(body: Function) -> list[Block]:
             if body not in subgraphs:
                 inner = self._as_it_runs(body, sample)
-                subgraphs[body] = self._trace(inner, sample, self._as_exported(body, sample))
+                subgraphs[body] = self._trace(inner, sample, self._as_exported(body))
                 for block in subgraphs[body]:
                     block.patterned = False
             return subgraphs[body]
@@ -95,15 +127,15 @@ class OnnxRuntimeModel(Runtime):
         tracer = Tracer(planned.usages, sample, look, plain_trace, in_sequences)
         return tracer.trace(function.bindings, function.results)
 
-    def _as_exported(self, function: Function, sample: Sample) -> Look:
+    def _as_exported(self, function: Function, naming: shapes.Naming = shapes.Naming.APART) -> Look:
         graph = Graph(function.bindings, function.results)
-        leaders = shapes.name_sharing(graph, self.module.main.origin)
+        leaders = shapes.name_sharing(graph, self.module.main.origin, naming)
 
         def look(atom: Atom) -> Hashable:
             if atom.type.shape is None:
                 return None
             names = leaders.get(atom, atom) if atom.type.static_shape is None else None
-            return names, atom.type.shape, _element_bytes(atom, sample)
+            return names, atom.type.shape, _element_bytes(atom.type.dtype)
 
         return look
 
@@ -129,15 +161,20 @@ def enclosure(planned: Planned) -> tuple[list[Binding], list[Binding]]:
     return [b for b in bindings if b not in outside], [b for b in bindings if b in outside]
 
 
-def _as_in_source(function: Function, sample: Sample) -> Look:
+def _has_pattern(function: Function) -> bool:
+    return all(param.type.shape is not None for param in function.params)
+
+
+def _as_in_source(function: Function) -> Look:
     seen = shapes.as_in_source(function.bindings)
 
     def look(atom: Atom) -> Hashable:
         shape = seen[atom]
-        return (shape, _element_bytes(atom, sample)) if shapes.is_complete(shape) else None
+        return (shape, _element_bytes(atom.type.dtype)) if shapes.is_complete(shape) else None
 
     return look
 
 
-def _element_bytes(atom: Atom, sample: Sample) -> int:
-    return sample.nbytes(atom) // (math.prod(sample.shape(atom)) or 1)
+@cache
+def _element_bytes(dtype: str | None) -> int:
+    return Sample({}).nbytes(Var(Type(dtype, ())))

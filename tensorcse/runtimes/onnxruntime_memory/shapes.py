@@ -7,7 +7,9 @@ last, where the arena would have lent it out between them.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from onnx import GraphProto, ValueInfoProto
 
@@ -104,12 +106,28 @@ def _inferred(binding: Binding, result: Var, seen: Mapping[Atom, SeenShape]) -> 
         for atom in binding.operands[binding.op not in ("ConstantOfShape", "Range") :]
     ):
         return (None,) * len(shape)
+    if binding.op in BROADCASTING or binding.op == "Where":
+        return _broadcast([seen[atom] for atom in binding.uses()])
     labels: dict[Size, int | str | None] = {}
     for atom in binding.uses():
         for size, label in zip(atom.type.shape or (), seen[atom], strict=False):
             if labels.setdefault(size, label) != label:
                 labels[size] = size if isinstance(size, int) else None
     return tuple(labels.get(size, size if isinstance(size, int) else None) for size in shape)
+
+
+def _broadcast(shapes: Sequence[SeenShape]) -> SeenShape:
+    """The runtime trusts that equal names are equal sizes, which our own types do not."""
+    labels: list[int | str | None] = []
+    for axis in zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = set(axis) - {1}
+        if numbers := [label for label in stretched if isinstance(label, int)]:
+            labels.append(max(numbers))
+        elif len(stretched) > 1:
+            labels.append(None)
+        else:
+            labels.append(stretched.pop() if stretched else 1)
+    return tuple(reversed(labels))
 
 
 def _has_static_contents(atom: Atom) -> bool:
@@ -134,7 +152,18 @@ def worth_overwriting(maker: Binding | None) -> bool:
     return maker is not None and maker.op not in BROADCASTING and maker.op != "Where"
 
 
-def name_sharing(graph: Graph, source: object) -> dict[Atom, Atom]:
+class Naming(enum.Enum):
+    """Which further values share size names. Each way gives another layout in the arena."""
+
+    APART = enum.auto()
+    """None, which is mostly the leanest."""
+    IN_PLACE = enum.auto()
+    """The operand and the result of every kernel that can work in place."""
+    AS_SOURCE = enum.auto()
+    """Those that look equal in the source, if their equality is proven."""
+
+
+def name_sharing(graph: Graph, source: object, naming: Naming = Naming.APART) -> dict[Atom, Atom]:
     """The values that take their size names from another; every other value gets its own.
 
     Names are shared across a kernel that can work in place, and among the terms of a residual
@@ -162,8 +191,14 @@ def name_sharing(graph: Graph, source: object) -> dict[Atom, Atom]:
     for binding in graph.bindings:
         if binding.op in IN_PLACE_ON_CPU and binding.operands and binding.results:
             operand, result = binding.operands[0], binding.results[0]
-            if operand and result and worth_overwriting(graph.maker.get(operand)):
-                join(result, operand)
+            if operand and result and operand in graph.maker:
+                if naming is Naming.IN_PLACE or worth_overwriting(graph.maker[operand]):
+                    join(result, operand)
+    if naming is Naming.AS_SOURCE:
+        first_alike: dict[object, Atom] = {}
+        for atom, shape in as_in_source(graph.bindings, source).items():
+            if atom in graph.maker and is_complete(shape):
+                join(atom, first_alike.setdefault((shape, atom.type.shape), atom))
     if sums := list(residual_sums(graph)):
         seen = as_in_source(graph.bindings, source)
         for binding in sums:

@@ -1,0 +1,96 @@
+"""The input sizes at which a model is likely to run, for judging it where nobody has named any."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tensorcse.dialects.onnx.assumptions import input_sizes, nested_factors
+from tensorcse.ir.program import Atom, Module
+from tensorcse.ir.sizes import Factor, Symbol
+from tensorcse.plan.sample import Sample
+
+_COMMON_BATCHES, _OTHER_BATCHES = (1, 8), (3, 32)
+_LONGEST = 1 << 24
+# Of the largest tensor. Below, all fits in the allowance; above, the run fits in few machines.
+_FEWEST_BYTES, _MOST_BYTES = 1 << 20, 2 << 30
+_SHORTER = 4
+
+
+class Guesses:
+    """The first axis of an input counts as its batch, and any other as a length.
+
+    Tokens, pixels and audio samples differ by orders of magnitude, so the range of lengths follows
+    from the size of `tensors`, the values that a run allocates.
+    """
+
+    def __init__(self, module: Module, tensors: Sequence[Atom]) -> None:
+        axes = input_sizes(module)
+        self._tensors = [tensor for tensor in tensors if tensor.type.static_shape is None]
+        self._batches = [factor for factor, (_, axis) in axes.items() if axis == 0]
+        lengths = {factor: place for factor, place in axes.items() if place[1] > 0}
+        names = {
+            factor: param.origin.type.tensor_type.shape.dim[axis].dim_param
+            for factor, (param, axis) in lengths.items()
+        }
+        first = next((param for param, _ in lengths.values()), None)
+        leading = {names[factor] for factor, (param, _) in lengths.items() if param is first}
+        self._secondary = [factor for factor in lengths if names[factor] not in leading]
+        self._lengths = list(lengths)
+        if not lengths:
+            self._batches, self._lengths = [], self._batches
+        self._from_data = _sizes_from_data(self._tensors, set(axes))
+
+    def common(self) -> list[Sample]:
+        """Powers of two, to which inputs are padded. A second length is as long, or shorter."""
+        if not self._lengths:
+            return [Sample({})]
+        batches = _COMMON_BATCHES if self._batches else (1,)
+        divisors = (1, _SHORTER) if self._secondary else (1,)
+        return [s for batch in batches for by in divisors for s in self._doubling(batch, 1, by)]
+
+    def others(self) -> list[Sample]:
+        """Between and beyond the common ones."""
+        if not self._lengths:
+            return []
+        starts = [(1, 3)]
+        if self._batches:
+            starts += [(batch, 1) for batch in _OTHER_BATCHES]
+        return [sample for batch, length in starts for sample in self._doubling(batch, length, 1)]
+
+    def completed(self, sample: Sample) -> Sample:
+        """With a guess for the sizes that depend on data."""
+        longest = max(sample.values.values(), default=1)
+        return Sample({**dict.fromkeys(self._from_data, longest), **sample.values})
+
+    def _doubling(self, batch: int, length: int, divisor: int) -> Iterator[Sample]:
+        before = 0
+        while length <= _LONGEST:
+            values = dict.fromkeys(self._batches, batch)
+            values |= dict.fromkeys([*self._lengths, *self._from_data], length)
+            sample = Sample(values | dict.fromkeys(self._secondary, max(length // divisor, 1)))
+            largest = max(map(sample.nbytes, self._tensors), default=0)
+            if largest > _MOST_BYTES:
+                return
+            if largest >= _FEWEST_BYTES and largest != before:
+                yield sample
+            before, length = largest, 2 * length
+
+
+def _sizes_from_data(tensors: Sequence[Atom], inputs: set[Factor]) -> list[Factor]:
+    """Such as the frames of synthesized speech, which are taken to be as many as the length.
+
+    Several in one shape more likely mean that it was lost, and so they count as one.
+    """
+    found: dict[Factor, None] = {}
+    lost: set[Factor] = set()
+    for tensor in tensors:
+        axes = (
+            [f for f in nested_factors(size) if isinstance(f, Symbol) and f not in inputs]
+            for size in tensor.type.shape or ()
+        )
+        unknown = [symbols for symbols in axes if symbols]
+        for symbols in unknown:
+            found.update(dict.fromkeys(symbols))
+            if len(unknown) > 1:
+                lost.update(symbols)
+    return [symbol for symbol in found if symbol not in lost]
