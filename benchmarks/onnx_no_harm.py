@@ -61,7 +61,7 @@ def row_of(workload: OnnxWorkload, result: Path) -> tuple[dict[str, str], int]:
     needs: dict[tuple[int, int], float] = {}
     for batch in BATCHES:
         for length in lengths_of(workload):
-            column = f"{batch} × {length}"
+            column = f"{batch} x {length}"
             if _expected(needs, batch, length) > _MOST_MIB:
                 row[column] = "too large"
                 needs[batch, length] = float("inf")
@@ -94,7 +94,7 @@ def main() -> int:
         print(row, file=sys.stderr)
         rows.append(row)
         misses += missed
-    columns = ["model", *(f"{batch} × {length}" for batch in BATCHES for length in LENGTHS)]
+    columns = ["model", *(f"{batch} x {length}" for batch in BATCHES for length in LENGTHS)]
     print(tabulate([[row.get(name, "") for name in columns] for row in rows], columns, "github"))
     print(f"\nMiB, original → optimized; {misses} misses, in bold. Too large: about 6 GiB or more.")
     return int(misses > 0)

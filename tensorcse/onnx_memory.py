@@ -19,6 +19,7 @@ from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.exporters.onnx import export_onnx
 from tensorcse.ir.program import Function, Module
 from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.onnx_files.reading import naming
 from tensorcse.onnx_no_harm import Candidate, harmless
 from tensorcse.onnx_planning import (
     OnnxProblem,
@@ -39,6 +40,7 @@ from tensorcse.plan.state import State
 from tensorcse.report import CheckedRun, MemoryReport, Report
 from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.measuring import can_measure
+from tensorcse.runtimes.onnxruntime import require_installed
 from tensorcse.runtimes.onnxruntime_memory.shapes import Naming
 from tensorcse.runtimes.onnxruntime_order import mirrored
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
@@ -78,12 +80,6 @@ class MemoryJob:
         self._policy, plan = _policy_and_plan(options)
         if options.budget is not None and plan is not None:
             raise InputError("a saved plan has its own memory need; leave the budget out")
-        if (
-            output is not None
-            and options.save_plan is not None
-            and output.resolve() == options.save_plan.resolve()
-        ):
-            raise InputError(f"{output}: the model and the plan cannot share one file")
         signature = signature_of(model.proto)
         self._given = None if options.inputs is None else load_feeds(signature, options.inputs)
         self._asked = require_shapes(signature, options.input_shapes)
@@ -91,7 +87,7 @@ class MemoryJob:
         self._needs_sample = options.budget is not None or options.predict_only
         self._checks = (options.check or self._given is not None) and not options.predict_only
         if self._checks:
-            import tensorcse.runtimes.onnxruntime  # noqa: F401 - names the extra if it is missing
+            require_installed()
         wanted = plan is not None or options.save_plan is not None
         self.chosen = stored.Plan(stored.fingerprint(module.main) if wanted else "", {}, ())
         self._replayed = None if plan is None else self._load(plan)
@@ -108,6 +104,8 @@ class MemoryJob:
         plan = stored.load(path)
         if plan.model != self.chosen.model:
             raise InputError(f"{path}: the plan was made for another model")
+        with naming(f"{path}: the plan does not fit this model's"):
+            require_shapes(signature_of(self._model.proto), plan.input_shapes)
         return plan
 
     def _sample_feeds(self) -> Feeds | None:
@@ -125,7 +123,7 @@ class MemoryJob:
         try:
             return sample_feeds(self._model.proto, shapes)
         except InputError:
-            if self._needs_sample:
+            if self._needs_sample and not (self._replayed and self._replayed.for_budget):
                 raise
             return None
 
@@ -247,7 +245,9 @@ class MemoryJob:
             self._skip_check_at_fixed_sizes()
 
         def weigh(outcome: Outcome) -> int | None:
-            return scale.candidate(problem.export(outcome.state)) if scale else None
+            return (
+                scale.candidate(problem.export(outcome.state), outcome.predicted) if scale else None
+            )
 
         search = BudgetSearch(problem, self._policy, weigh if scale else None, self._on_step)
         limit = None if budget.is_least else budget.in_bytes(need)

@@ -75,10 +75,7 @@ class OnnxRuntimeModel(Runtime):
         sample = self._any_sample
         if function not in self._runs:
             self._runs[function] = self._as_it_runs(function, sample)
-        if naming is None:
-            look = _as_in_source(function)
-        else:
-            look = self._as_exported(function, naming)
+        look = _as_in_source(function) if naming is None else self._as_exported(function, naming)
         trace = self._trace(self._runs[function], sample, look)
         return Allocations(trace, with_pattern=_has_pattern(function))
 
