@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from tensorcse.dialects.onnx.assumptions import input_sizes, nested_factors
 from tensorcse.ir.program import Atom, Module
 from tensorcse.ir.sizes import Factor, Symbol
 from tensorcse.plan.sample import Sample
 
-_COMMON_BATCHES, _OTHER_BATCHES = (1, 8), (3, 32)
-_LONGEST = 1 << 24
+_BATCHES = (1, 8)  # the steps of the arena recur at each doubling, so these stand for more
+_MOST_DOUBLINGS = 25
 # Of the largest tensor. Below, all fits in the allowance; above, the run fits in few machines.
-_FEWEST_BYTES, _MOST_BYTES = 1 << 20, 2 << 30
+_FEWEST_BYTES, _MOST_BYTES = 4 << 20, 2 << 30
 _SHORTER = 4
+_PROBED_LENGTHS = (64, 4096)
 
 
 class Guesses:
@@ -40,40 +42,42 @@ class Guesses:
             self._batches, self._lengths = [], self._batches
         self._from_data = _sizes_from_data(self._tensors, set(axes))
 
-    def common(self) -> list[Sample]:
+    def samples(self) -> list[Sample]:
         """Powers of two, to which inputs are padded. A second length is as long, or shorter."""
-        if not self._lengths:
+        if not self._lengths or not self._tensors:
             return [Sample({})]
-        batches = _COMMON_BATCHES if self._batches else (1,)
+        probes = (self._sample(_BATCHES[-1], length, 1) for length in _PROBED_LENGTHS)
+        largest = [max(self._tensors, key=probe.nbytes) for probe in probes]
+        batches = _BATCHES if self._batches else (1,)
         divisors = (1, _SHORTER) if self._secondary else (1,)
-        return [s for batch in batches for by in divisors for s in self._doubling(batch, 1, by)]
-
-    def others(self) -> list[Sample]:
-        """Between and beyond the common ones."""
-        if not self._lengths:
-            return []
-        starts = [(1, 3)]
-        if self._batches:
-            starts += [(batch, 1) for batch in _OTHER_BATCHES]
-        return [sample for batch, length in starts for sample in self._doubling(batch, length, 1)]
+        return [
+            sample
+            for batch, divisor in product(batches, divisors)
+            for sample in self._doubling(batch, divisor, largest)
+        ]
 
     def completed(self, sample: Sample) -> Sample:
         """With a guess for the sizes that depend on data."""
         longest = max(sample.values.values(), default=1)
         return Sample({**dict.fromkeys(self._from_data, longest), **sample.values})
 
-    def _doubling(self, batch: int, length: int, divisor: int) -> Iterator[Sample]:
+    def _sample(self, batch: int, length: int, divisor: int) -> Sample:
+        values = dict.fromkeys(self._batches, batch)
+        values |= dict.fromkeys([*self._lengths, *self._from_data], length)
+        return Sample(values | dict.fromkeys(self._secondary, max(length // divisor, 1)))
+
+    def _doubling(self, batch: int, divisor: int, largest: Sequence[Atom]) -> Iterator[Sample]:
+        """At least one, since the static tensors may be large by themselves."""
         before = 0
-        while length <= _LONGEST:
-            values = dict.fromkeys(self._batches, batch)
-            values |= dict.fromkeys([*self._lengths, *self._from_data], length)
-            sample = Sample(values | dict.fromkeys(self._secondary, max(length // divisor, 1)))
-            largest = max(map(sample.nbytes, self._tensors), default=0)
-            if largest > _MOST_BYTES:
-                return
-            if largest >= _FEWEST_BYTES and largest != before:
+        for doublings in range(_MOST_DOUBLINGS):
+            sample = self._sample(batch, 1 << doublings, divisor)
+            if (nbytes := max(map(sample.nbytes, largest))) > _MOST_BYTES:
+                break
+            if nbytes >= _FEWEST_BYTES and nbytes != before:
                 yield sample
-            before, length = largest, 2 * length
+                before = nbytes
+        if not before:
+            yield self._sample(batch, 1, divisor)
 
 
 def _sizes_from_data(tensors: Sequence[Atom], inputs: set[Factor]) -> list[Factor]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from tensorcse.dialects.onnx.assumptions import input_sizes
 from tensorcse.dialects.onnx.lightening import with_narrow_indices, with_sizes_from_inputs
@@ -25,6 +26,7 @@ from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 
 _LARGE_SHARE, _AIMED_SHARE = 0.1, 0.85  # of the original's live bytes
 _ALLOWED_SLOWDOWN = 1.03
+_OTHER_NAMINGS = (Naming.AS_SOURCE, Naming.IN_PLACE)
 
 
 @dataclass(frozen=True)
@@ -37,28 +39,24 @@ class Candidate:
 
 
 def harmless(runtime: OnnxRuntime, original: Function, sample: Sample | None) -> Candidate | None:
-    """None if only the original itself keeps the promise, at the sample and at common shapes.
-
-    At other shapes, a miss is avoided where that takes no further node.
-    """
+    """None if only the original itself keeps the promise, at the sample and at likely shapes."""
     original = no_harm.as_run(original, runtime)
-    judge, simplified = _Judge(runtime, original, sample), runtime.module.main
-    if judge.misses(Candidate(simplified)) == 0:
-        return Candidate(simplified)
+    judge = _Judge(runtime, original, sample)
+    return next(filter(judge.accepts, _candidates(runtime, original, judge)), None)
+
+
+def _candidates(runtime: OnnxRuntime, original: Function, judge: _Judge) -> Iterator[Candidate]:
+    """Those that cost no node come first: other orders in the file, and other annotations."""
+    simplified = runtime.module.main
+    yield Candidate(simplified)
     following = ordered_like(simplified, runtime.order(original))
-    for function in (simplified, mirrored(following), mirrored(simplified)):
-        for naming in Naming:
-            if judge.misses(candidate := Candidate(function, naming)) == 0:
-                return candidate
-    if judge.best is not None:
-        return judge.best
-    for candidate in _with_more_nodes(runtime, original, following, judge.hardest):
-        for naming in Naming:
-            if judge.misses(replace(candidate, naming=naming)) == 0:
-                break
-        if judge.best is not None:
-            break
-    return judge.best
+    orders = [mirrored(following), mirrored(simplified)]
+    yield from map(Candidate, orders)
+    for naming, function in product(_OTHER_NAMINGS, [simplified, *orders]):
+        yield Candidate(function, naming)
+    for candidate in _with_more_nodes(runtime, original, following, judge.hardest()):
+        yield candidate
+        yield from (replace(candidate, naming=naming) for naming in _OTHER_NAMINGS)
 
 
 def _with_more_nodes(
@@ -97,54 +95,27 @@ def _is_no_slower(state: State, original: State) -> bool:
 
 
 class _Judge:
-    """Attributes:
-
-    best: Of the candidates that hold where they must, the first with the fewest other misses.
-    """
-
     def __init__(self, runtime: OnnxRuntime, original: Function, sample: Sample | None) -> None:
         self._runtime = runtime
         self._before = runtime.allocations(original, None)
-        self._seen: dict[tuple[Function, Naming], Allocations] = {}
-        ours = self._allocations(Candidate(runtime.module.main))
-        guesses = Guesses(runtime.module, [*self._before.tensors, *ours.tensors])
-        self._required = guesses.common()
+        self._simplified = runtime.allocations(runtime.module.main, Naming.APART)
+        guesses = Guesses(runtime.module, [*self._before.tensors, *self._simplified.tensors])
+        self._samples = guesses.samples()
         if sample is not None:
-            self._required.insert(0, guesses.completed(sample))
-        self._others = guesses.others()
-        self._fewest = len(self._others) + 1
-        self.best: Candidate | None = None
+            self._samples.insert(0, guesses.completed(sample))
 
-    @property
+    def accepts(self, candidate: Candidate) -> bool:
+        after = self._runtime.allocations(candidate.function, candidate.naming)
+        missed = next((s for s in self._samples if self._excess(after, s) > 1), None)
+        self._samples.sort(key=lambda sample: sample is not missed)  # the next may fail there too
+        return missed is None
+
     def hardest(self) -> Sample:
         """Where the simplified program is furthest over."""
-        ours = self._allocations(Candidate(self._runtime.module.main))
-        return max(self._required, key=lambda s: ours.working_memory(s) / self._allowed(s))
+        return max(self._samples, key=lambda sample: self._excess(self._simplified, sample))
 
-    def misses(self, candidate: Candidate) -> int | None:
-        """None as soon as it is clear that the candidate is not the best so far."""
-        after = self._allocations(candidate)
-        for sample in self._required:
-            if self._is_over(after, sample):
-                self._required.sort(key=lambda other: other is not sample)  # likely to fail again
-                return None
-        count = 0
-        for sample in self._others:
-            count += self._is_over(after, sample)
-            if count >= self._fewest:
-                return None
-        self.best, self._fewest = candidate, count
-        return count
-
-    def _allocations(self, candidate: Candidate) -> Allocations:
-        key = candidate.function, candidate.naming
-        if key not in self._seen:
-            self._seen[key] = self._runtime.allocations(*key)
-        return self._seen[key]
-
-    def _allowed(self, sample: Sample) -> float:
-        return no_harm.allowance(self._before.working_memory(sample))
-
-    def _is_over(self, after: Allocations, sample: Sample) -> bool:
-        need = after.working_memory(sample)
-        return need > no_harm.ALLOWED_BYTES and need > self._allowed(sample)
+    def _excess(self, after: Allocations, sample: Sample) -> float:
+        """The need, over what is allowed."""
+        if (need := after.working_memory(sample)) <= no_harm.ALLOWED_BYTES:
+            return 0
+        return need / no_harm.allowance(self._before.working_memory(sample))

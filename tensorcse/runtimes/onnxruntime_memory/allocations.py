@@ -12,7 +12,7 @@ from tensorcse.runtimes.onnxruntime_memory.arena import Block, Trace, after_thre
 class Allocations:
     """Their order is the same at every shape, and replaying it costs a twentieth of tracing."""
 
-    def __init__(self, trace: Trace, *, with_pattern: bool) -> None:
+    def __init__(self, trace: Trace, with_pattern: bool) -> None:
         self._trace, self._with_pattern = trace, with_pattern
         by_type: defaultdict[object, list[Block]] = defaultdict(list)
         for block in dict.fromkeys(trace):

@@ -32,10 +32,6 @@ Trace = Sequence[Block]
 """The allocations of one run. A block's first mention allocates it, and its second frees it."""
 
 
-def _round_up(nbytes: int, grain: int) -> int:
-    return -(-nbytes // grain) * grain
-
-
 class _Gaps:
     """Free address ranges, merged with their neighbours and found by size."""
 
@@ -44,34 +40,41 @@ class _Gaps:
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 
-    def best_fit(self, nbytes: int) -> tuple[int, int] | None:
-        index = bisect_left(self._by_size, (nbytes,))
-        if index == len(self._by_size):
+    def take(self, nbytes: int, least_rest: int) -> tuple[int, int] | None:
+        """The front of the tightest gap, or all of it if less than `least_rest` would be left."""
+        by_size = self._by_size
+        index = bisect_left(by_size, (nbytes,))
+        if index == len(by_size):
             return None
-        size, start = self._by_size[index]
-        return start, start + size
+        size, start = by_size.pop(index)
+        end = self._end_of.pop(start)
+        if size - nbytes < least_rest:
+            del self._start_of[end]
+            return start, end
+        rest = self._start_of[end] = start + nbytes
+        self._end_of[rest] = end
+        insort(by_size, (size - nbytes, rest))
+        return start, rest
 
-    def add(self, start: int, end: int) -> tuple[int, int]:
-        """Returns the gap that the range has become a part of."""
-        if (before := self._start_of.get(start)) is not None:
-            self.remove(before, start)
+    def add(self, start: int, end: int) -> None:
+        by_size, start_of, end_of = self._by_size, self._start_of, self._end_of
+        if start in start_of:
+            before = start_of.pop(start)
+            del by_size[bisect_left(by_size, (start - before, before))]
             start = before
-        if (after := self._end_of.get(end)) is not None:
-            self.remove(end, after)
+        if end in end_of:
+            after = end_of.pop(end)
+            del by_size[bisect_left(by_size, (after - end, end))]
             end = after
-        insort(self._by_size, (end - start, start))
-        self._end_of[start], self._start_of[end] = end, start
-        return start, end
-
-    def remove(self, start: int, end: int) -> None:
-        del self._by_size[bisect_left(self._by_size, (end - start, start))]
-        del self._end_of[start], self._start_of[end]
+        insort(by_size, (end - start, start))
+        end_of[start], start_of[end] = end, start
 
     def open_end(self, end: int) -> int:
         """Take out the gap that reaches `end`, if there is one, and say where it began."""
-        start = self._start_of.get(end, end)
+        start = self._start_of.pop(end, end)
         if start != end:
-            self.remove(start, end)
+            self._by_size.remove((end - start, start))
+            del self._end_of[start]
         return start
 
 
@@ -85,37 +88,35 @@ class Arena:
 
     def run(self, trace: Trace) -> None:
         held: dict[Block, tuple[int, int]] = {}
+        add, take, write = self._gaps.add, self._gaps.take, self._written.add
         for block in trace:
             if block in held:
-                self._gaps.add(*held.pop(block))
-            elif block.nbytes:
-                held[block] = self._take(_round_up(block.nbytes, _GRAIN))
+                add(*held.pop(block))
+            elif nbytes := block.nbytes:
+                nbytes += -nbytes % _GRAIN
+                least_rest = min(nbytes, _MOST_SLACK)
+                while (chunk := take(nbytes, least_rest)) is None:
+                    self._grow(nbytes)
+                held[block] = chunk
+                write((chunk[0], chunk[0] + nbytes))
 
     def resident(self) -> int:
         """Pages count once they are written, and so does the index that each region has."""
         total, reached = 0, self._lowest
         for start, end in sorted(self._written):
-            total += max(0, end - max(start, reached))
-            reached = max(reached, end)
+            if end > reached:
+                total += end - max(start, reached)
+                reached = end
         return total + self.reserved // _GRAIN * _INDEX_BYTES_PER_GRAIN
 
-    def _take(self, nbytes: int) -> tuple[int, int]:
-        start, end = self._gaps.best_fit(nbytes) or self._grow(nbytes)
-        self._gaps.remove(start, end)
-        if end - start - nbytes >= min(nbytes, _MOST_SLACK):
-            self._gaps.add(start + nbytes, end)
-            end = start + nbytes
-        self._written.add((start, start + nbytes))
-        return start, end
-
-    def _grow(self, nbytes: int) -> tuple[int, int]:
+    def _grow(self, nbytes: int) -> None:
         size = self._next_region
         while size < nbytes:
             size *= 2
         self._next_region = size if size > self._next_region else min(2 * size, _LARGEST_GROWTH)
         self.reserved += size
         self._lowest -= size + _GRAIN  # later mappings lie lower, and regions never merge
-        return self._gaps.add(self._lowest, self._lowest + size)
+        self._gaps.add(self._lowest, self._lowest + size)
 
 
 def pattern_bytes(trace: Trace) -> int:
@@ -125,17 +126,13 @@ def pattern_bytes(trace: Trace) -> int:
     for block in trace:
         if block in placed:
             gaps.add(*placed.pop(block))
-        elif block.patterned and block.nbytes:
-            nbytes = _round_up(block.nbytes, _PATTERN_GRAIN)
-            if gap := gaps.best_fit(nbytes):
-                start, end = gap
-                gaps.remove(start, end)
-                if start + nbytes < end:
-                    gaps.add(start + nbytes, end)
-            else:
+        elif block.patterned and (nbytes := block.nbytes):
+            nbytes += -nbytes % _PATTERN_GRAIN
+            if (place := gaps.take(nbytes, 1)) is None:
                 start = gaps.open_end(total)
                 total = start + nbytes
-            placed[block] = start, start + nbytes
+                place = start, total
+            placed[block] = place
     return total
 
 

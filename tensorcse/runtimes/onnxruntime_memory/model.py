@@ -35,6 +35,7 @@ class OnnxRuntimeModel(Runtime):
     def __init__(self, module: Module, device: str) -> None:
         super().__init__(module, device)
         self._runs: dict[Function, Planned] = {}
+        self._allocations: dict[tuple[Function, shapes.Naming | None], Allocations] = {}
 
     def words(self, binding: Binding, sample: Sample) -> tuple[str, ...]:
         return binding.op, *code_paths(binding, sample)
@@ -72,12 +73,14 @@ class OnnxRuntimeModel(Runtime):
 
     def allocations(self, function: Function, naming: shapes.Naming | None) -> Allocations:
         """Of a function that is written in its order. Without a `naming`, as its source has it."""
-        sample = self._any_sample
-        if function not in self._runs:
-            self._runs[function] = self._as_it_runs(function, sample)
-        look = _as_in_source(function) if naming is None else self._as_exported(function, naming)
-        trace = self._trace(self._runs[function], sample, look)
-        return Allocations(trace, with_pattern=_has_pattern(function))
+        if (function, naming) not in self._allocations:
+            sample = self._any_sample
+            if function not in self._runs:
+                self._runs[function] = self._as_it_runs(function, sample)
+            look = self._as_exported(function, naming) if naming else _as_in_source(function)
+            trace = self._trace(self._runs[function], sample, look)
+            self._allocations[function, naming] = Allocations(trace, _has_pattern(function))
+        return self._allocations[function, naming]
 
     @cached_property
     def _any_sample(self) -> Sample:

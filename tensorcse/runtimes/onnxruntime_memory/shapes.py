@@ -191,9 +191,10 @@ def name_sharing(graph: Graph, source: object, naming: Naming = Naming.APART) ->
     for binding in graph.bindings:
         if binding.op in IN_PLACE_ON_CPU and binding.operands and binding.results:
             operand, result = binding.operands[0], binding.results[0]
-            if operand and result and operand in graph.maker:
-                if naming is Naming.IN_PLACE or worth_overwriting(graph.maker[operand]):
-                    join(result, operand)
+            maker = graph.maker.get(operand)
+            wanted = maker is not None if naming is Naming.IN_PLACE else worth_overwriting(maker)
+            if operand and result and wanted:
+                join(result, operand)
     if naming is Naming.AS_SOURCE:
         first_alike: dict[object, Atom] = {}
         for atom, shape in as_in_source(graph.bindings, source).items():
