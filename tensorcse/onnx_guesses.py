@@ -19,7 +19,7 @@ _PROBED_LENGTHS = (64, 4096)
 
 
 class Guesses:
-    """The first axis of an input counts as its batch, and any other as a length.
+    """The first axis of an input is its batch, unless it is named like a later one, a length.
 
     Tokens, pixels and audio samples differ by orders of magnitude, so the range of lengths follows
     from the size of `tensors`, the values that a run allocates.
@@ -28,12 +28,13 @@ class Guesses:
     def __init__(self, module: Module, tensors: Sequence[Atom]) -> None:
         axes = input_sizes(module)
         self._tensors = [tensor for tensor in tensors if tensor.type.static_shape is None]
-        self._batches = [factor for factor, (_, axis) in axes.items() if axis == 0]
-        lengths = {factor: place for factor, place in axes.items() if place[1] > 0}
         names = {
-            factor: param.origin.type.tensor_type.shape.dim[axis].dim_param
-            for factor, (param, axis) in lengths.items()
+            factor: param.origin.type.tensor_type.shape.dim[axis].dim_param or factor
+            for factor, (param, axis) in axes.items()
         }
+        inner = {names[factor] for factor, (_, axis) in axes.items() if axis > 0}
+        lengths = {factor: place for factor, place in axes.items() if names[factor] in inner}
+        self._batches = [factor for factor in axes if factor not in lengths]
         first = next((param for param, _ in lengths.values()), None)
         leading = {names[factor] for factor, (param, _) in lengths.items() if param is first}
         self._secondary = [factor for factor in lengths if names[factor] not in leading]

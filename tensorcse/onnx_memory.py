@@ -30,7 +30,7 @@ from tensorcse.onnx_planning import (
 )
 from tensorcse.passes.sweep import MayMerge
 from tensorcse.pipeline import Merges
-from tensorcse.plan import no_harm, stored
+from tensorcse.plan import stored
 from tensorcse.plan.moves import Schedule
 from tensorcse.plan.planner import Outcome
 from tensorcse.plan.policies import NAMES, find_policy
@@ -44,6 +44,7 @@ from tensorcse.runtimes.onnxruntime import require_installed
 from tensorcse.runtimes.onnxruntime_memory.shapes import Naming
 from tensorcse.runtimes.onnxruntime_order import mirrored
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
+from tensorcse.runtimes.onnxruntime_source import as_loaded
 
 if TYPE_CHECKING:
     from tensorcse.onnx_api import OnStep, Options
@@ -166,7 +167,7 @@ class MemoryJob:
             OnnxRuntime(module),
             None if self._feeds is None else sample_of(module, shapes),
         )
-        self._original = no_harm.as_run(original, runtime) if sample else original
+        self._original = as_loaded(original, runtime)
         self._predicted = predicted = (
             runtime.unplanned_memory(self._original, sample) if sample else 0
         )
@@ -174,7 +175,7 @@ class MemoryJob:
         replaying = self._replayed is not None and self._replayed.for_budget
         if self._options.budget is None and not replaying:
             if self._policy.may_merge is None:
-                self._take(candidate := harmless(runtime, original, sample))
+                self._take(candidate := harmless(runtime, self._original, sample))
                 if candidate is not None and sample is not None:
                     written = runtime.allocations(candidate.function, candidate.naming)
                     self._predicted_after = written.working_memory(sample)

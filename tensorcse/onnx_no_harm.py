@@ -39,8 +39,10 @@ class Candidate:
 
 
 def harmless(runtime: OnnxRuntime, original: Function, sample: Sample | None) -> Candidate | None:
-    """None if only the original itself keeps the promise, at the sample and at likely shapes."""
-    original = no_harm.as_run(original, runtime)
+    """None if only the original itself keeps the promise, at the sample and at likely shapes.
+
+    `original` is as the runtime loads it.
+    """
     judge = _Judge(runtime, original, sample)
     return next(filter(judge.accepts, _candidates(runtime, original, judge)), None)
 

@@ -176,10 +176,13 @@ def test_a_residual_norm_is_fused_exactly_where_it_was(kernels, names):
 
 
 GELU = "d = Div(b, root) e = Erf(d) p = Add(e, one) m = Mul(b, p) v = Mul(m, half)"
+UNFUSED_GELU = "d = Div(u, root) e = Erf(d) p = Add(e, one) h = Mul(half, p) v = Mul(u, h)"
 NORM = """mean = ReduceMean(u, last) c = Sub(u, mean) s = Pow(c, two) var = ReduceMean(s, last)
     e = Add(var, half) r = Sqrt(e) d = Div(c, r) m = Mul(d, row) v = Add(m, row)"""
 CASES = {
     "biased gelu": f"b = Add(u, row) {GELU}",
+    "gelu that is halved first": UNFUSED_GELU,
+    "negated condition": "c = Less(u, half) n = Not(c) e = Exp(u) v = Where(n, u, e)",
     "layer norm": f"last = Constant<value_ints = [-1]>() {NORM}",
     "swish": "s = Sigmoid(u) v = Mul(u, s)",
     "scaled product": "p = MatMul(u, matrix) v = Div(p, two)",
@@ -231,6 +234,16 @@ def test_convolutions_copy_to_and_from_channel_blocks(tmp_path, kernels):
         pytest.skip("this processor has no blocked kernels")
     predicted, measured = predicted_and_measured(model, np.tile(IMAGES, (19, 1, 1, 1)), tmp_path)
     assert predicted == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_trace_predicts_other_shapes_as_tracing_them_does(case):
+    module = simplified(between_sines(CASES[case]))
+    runtime = Model(module, "cpu")
+    for rows in (3, 40, 300):
+        sample = sample_of(module, np.empty((rows, 64, 512), bool))
+        replayed = runtime.allocations(module.main, None).working_memory(sample)
+        assert replayed == runtime.unplanned_memory(module.main, sample)
 
 
 def test_the_arena_grows_as_predicted(kernels):

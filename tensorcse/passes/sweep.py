@@ -275,7 +275,7 @@ class _Sweep:
                 body.function = self._simplify_apart(body.function)
             return False
         bodies = [nest(body) for body in binding.bodies]
-        if isinstance(control, Branch) and (taken := _truth(control.condition)) is not None:
+        if isinstance(control, Branch) and (taken := truth(control.condition)) is not None:
             self._inline(binding, bodies[0 if taken else 1].function)
             return True
         learning, self.facts.learning = self.facts.learning, False
@@ -350,7 +350,7 @@ class _Sweep:
             body.results = [self._value(atom) for atom in body.results]
 
 
-def _truth(condition: Atom) -> bool | None:
+def truth(condition: Atom) -> bool | None:
     if isinstance(condition, Const) and condition.readable and condition.array().size == 1:
         return bool(condition.array().item())
     numbers = static(condition.type.contents)

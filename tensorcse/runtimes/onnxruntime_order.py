@@ -46,8 +46,12 @@ def enforced(function: Function, runtime: OnnxRuntime, sample: Sample) -> Functi
     results = [b.defines()[0] for b in function.bindings if _allocates(b, usages[b].holding)]
     least = _LARGE_SHARE * max(map(sample.nbytes, results), default=0)
     large = [var for var in results if sample.nbytes(var) >= least and fences.can_fence(var)]
-    fused = {var for b, u in usages.items() if u.holding is Holding.FUSED for var in b.defines()}
-    resident = {v for b, u in usages.items() if u.holding is Holding.RESIDENT for v in b.defines()}
+    unstored: set[Atom] = {
+        var
+        for binding, usage in usages.items()
+        if usage.holding in (Holding.FUSED, Holding.RESIDENT)
+        for var in binding.defines()
+    }
     waits: dict[Atom, Atom] = {}
     written = mirrored(function)
     for _ in range(_MAX_ROUNDS):
@@ -55,8 +59,8 @@ def enforced(function: Function, runtime: OnnxRuntime, sample: Sample) -> Functi
         early = {b: a for a, b in pairwise(large) if steps[b] < steps[a] and b not in waits}
         if not early:
             break
-        waits.update(early)
-        written = mirrored(_with_fences(function, waits, fused | resident, runtime))
+        waits.update(early.items())
+        written = mirrored(_with_fences(function, waits, unstored, runtime))
     return written
 
 

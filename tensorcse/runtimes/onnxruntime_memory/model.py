@@ -23,6 +23,7 @@ from tensorcse.runtimes.onnxruntime_memory.fusions import find_fusions
 from tensorcse.runtimes.onnxruntime_memory.graph import Graph
 from tensorcse.runtimes.onnxruntime_memory.kernels import folded_bindings, usages_of
 from tensorcse.runtimes.onnxruntime_memory.order import file_order, run_order
+from tensorcse.runtimes.onnxruntime_memory.shapes import Naming
 
 _ANY_SIZE = 4096
 
@@ -35,7 +36,7 @@ class OnnxRuntimeModel(Runtime):
     def __init__(self, module: Module, device: str) -> None:
         super().__init__(module, device)
         self._runs: dict[Function, Planned] = {}
-        self._allocations: dict[tuple[Function, shapes.Naming | None], Allocations] = {}
+        self._allocations: dict[tuple[Function, Naming | None], Allocations] = {}
 
     def words(self, binding: Binding, sample: Sample) -> tuple[str, ...]:
         return binding.op, *code_paths(binding, sample)
@@ -64,21 +65,20 @@ class OnnxRuntimeModel(Runtime):
         """
         written = replace(planned.function, bindings=file_order(planned.function.bindings))
         planned = replace(planned, function=replace(written, bindings=self.order(written)))
-        return self._memory(planned, sample, self._as_exported(planned.function))
+        return self._memory(planned, sample, Naming.APART)
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
         """For the function as its source file has it, with only that file's annotations."""
         planned = self._as_it_runs(function, sample)
-        return self._memory(planned, sample, _as_in_source(function))
+        return self._memory(planned, sample, None)
 
-    def allocations(self, function: Function, naming: shapes.Naming | None) -> Allocations:
+    def allocations(self, function: Function, naming: Naming | None) -> Allocations:
         """Of a function that is written in its order. Without a `naming`, as its source has it."""
         if (function, naming) not in self._allocations:
             sample = self._any_sample
             if function not in self._runs:
                 self._runs[function] = self._as_it_runs(function, sample)
-            look = self._as_exported(function, naming) if naming else _as_in_source(function)
-            trace = self._trace(self._runs[function], sample, look)
+            trace = self._trace(self._runs[function], sample, naming)
             self._allocations[function, naming] = Allocations(trace, _has_pattern(function))
         return self._allocations[function, naming]
 
@@ -97,9 +97,9 @@ class OnnxRuntimeModel(Runtime):
         usages = usages_of(graph, folded, fusions, sample, self.device)
         return Planned(Function(function.params, order, function.results), usages)
 
-    def _memory(self, planned: Planned, sample: Sample, look: Look) -> int:
+    def _memory(self, planned: Planned, sample: Sample, naming: Naming | None) -> int:
         with_pattern = _has_pattern(planned.function)
-        trace = self._trace(planned, sample, look)
+        trace = self._trace(planned, sample, naming)
         if planned.reserved:  # the enclosing loop copies its results out
             results = planned.function.results
             inside = {var for binding in enclosure(planned)[0] for var in binding.defines()}
@@ -110,13 +110,13 @@ class OnnxRuntimeModel(Runtime):
         # A device hands out whole regions, whether or not they are written.
         return arena.resident() if self.device == "cpu" else arena.reserved
 
-    def _trace(self, planned: Planned, sample: Sample, look: Look) -> list[Block]:
+    def _trace(self, planned: Planned, sample: Sample, naming: Naming | None) -> list[Block]:
         subgraphs: dict[Function, list[Block]] = {}
 
         def plain_trace(body: Function) -> list[Block]:
             if body not in subgraphs:
                 inner = self._as_it_runs(body, sample)
-                subgraphs[body] = self._trace(inner, sample, self._as_exported(body))
+                subgraphs[body] = self._trace(inner, sample, naming and Naming.APART)
                 for block in subgraphs[body]:
                     block.patterned = False
             return subgraphs[body]
@@ -124,10 +124,11 @@ class OnnxRuntimeModel(Runtime):
         function = planned.function
         assert isinstance(self.module.dialect, OnnxDialect)
         in_sequences = self.module.dialect.opset >= LOOPS_CARRY_SEQUENCES
+        look = self._as_exported(function, naming) if naming else _as_in_source(function)
         tracer = Tracer(planned.usages, sample, look, plain_trace, in_sequences)
         return tracer.trace(function.bindings, function.results)
 
-    def _as_exported(self, function: Function, naming: shapes.Naming = shapes.Naming.APART) -> Look:
+    def _as_exported(self, function: Function, naming: Naming) -> Look:
         graph = Graph(function.bindings, function.results)
         leaders = shapes.name_sharing(graph, self.module.main.origin, naming)
 

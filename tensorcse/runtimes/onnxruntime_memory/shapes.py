@@ -71,13 +71,17 @@ def as_in_source(bindings: Sequence[Binding], source: object = None) -> dict[Ato
         {note.name: note for note in source.value_info} if isinstance(source, GraphProto) else {}
     )
     seen: dict[Atom, SeenShape] = {}
+    shapes_of: dict[Atom | None, Atom] = {}
     for binding in bindings:
         for atom in binding.uses():
             if atom not in seen:
                 seen[atom] = _declared(atom.origin) or _numbers(atom)
         for result in binding.defines():
             declared = _declared(result.origin or notes.get(result.name))
-            seen[result] = declared or _inferred(binding, result, seen)
+            like = shapes_of.get(binding.operands[-1]) if binding.op == "Reshape" else None
+            seen[result] = declared or (seen[like] if like else _inferred(binding, result, seen))
+            if binding.op == "Shape" and not binding.attrs:
+                shapes_of[result] = next(binding.uses())
     return seen
 
 
