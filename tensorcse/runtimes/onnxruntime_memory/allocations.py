@@ -10,7 +10,7 @@ from tensorcse.runtimes.onnxruntime_memory.arena import Block, Trace, after_thre
 
 
 class Allocations:
-    """Their order is the same at every shape, and replaying it costs a twentieth of tracing."""
+    """Their order is the same at every shape, and replaying it costs far less than tracing."""
 
     def __init__(self, trace: Trace, with_pattern: bool) -> None:
         self._trace, self._with_pattern = trace, with_pattern
