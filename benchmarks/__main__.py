@@ -14,7 +14,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 SECTIONS = {
-    "onnx": ["onnx_peers core held_out", "onnx_scale", "onnx_conformance"],
+    "onnx": ["onnx_peers core held_out", "onnx_no_harm", "onnx_scale", "onnx_conformance"],
     "onnx-budgets": ["onnx_budget 25% minilm whisper_encoder t5 deberta unet", "onnx_budget min"],
     "pytorch": [
         "torch_backend",

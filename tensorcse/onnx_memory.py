@@ -31,7 +31,6 @@ from tensorcse.onnx_planning import (
 from tensorcse.passes.sweep import MayMerge
 from tensorcse.pipeline import Merges
 from tensorcse.plan import stored
-from tensorcse.plan.moves import Schedule
 from tensorcse.plan.planner import Outcome
 from tensorcse.plan.policies import NAMES, find_policy
 from tensorcse.plan.policies.base import Policy
@@ -54,7 +53,6 @@ if TYPE_CHECKING:
     from tensorcse.report.explanation import Explanation
 
 _MAX_FAILED_CHECKS = 8
-_AS_IT_WAS = (Schedule(()),)  # the stored moves where no plan is as lean as the original
 
 
 class MemoryJob:
@@ -185,12 +183,12 @@ class MemoryJob:
             predicted = Outcome.of(State.initial(problem)).predicted
         if self._replayed is None:
             state, report = self._meet_budget(problem, predicted)
-        elif self._replayed.moves == _AS_IT_WAS:
+        elif self._replayed.moves == stored.AS_IT_WAS:
             state, report = None, _unchanged(None, predicted, problem, "replay")
         else:
             state = self._replayed.replay(problem)
             report = Outcome.of(state).report(None, predicted, "replay")
-        moves = _AS_IT_WAS if state is None else state.moves
+        moves = stored.AS_IT_WAS if state is None else state.moves
         self.chosen = replace(self.chosen, moves=moves, for_budget=True)
         if state is None:
             self._take(None)

@@ -53,6 +53,19 @@ def test_the_fastest_plan_that_fits_is_written(folder, capsys):
     assert (folder / "again.onnx").read_bytes() == (folder / "out.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("budget", ["100%", "10GiB"])
+def test_the_original_stays_where_every_plan_needs_more(folder, capsys, monkeypatch, budget):
+    def measure(path, **_):
+        is_original = onnx.load(path).graph.node == onnx.load("in.onnx").graph.node
+        working, seconds = (100 * MIB, 2.0) if is_original else (110 * MIB, 1.0)
+        return measuring.Measurement(0, working, 2 * working, [seconds] * 3)
+
+    monkeypatch.setattr(measuring, "working_memory", measure)
+    found = tune(capsys, "--memory-budget", budget)
+    assert found["chosen"] == found["original"]
+    assert onnx.load("out.onnx") == onnx.load("in.onnx")
+
+
 def test_an_interrupted_run_resumes(folder, capsys, monkeypatch):
     measure, calls = measuring.working_memory, []
 

@@ -39,6 +39,8 @@ class Chunk:
         results = last.defines() if last else []
         if len(results) != 1 or not 0 <= self.axis < len(results[0].type.shape or ()):
             raise InputError(_MISFIT)
+        if not state.problem.sample.shape(results[0])[self.axis]:
+            raise InputError("the plan does not fit: it cuts an empty axis")
         growth = Growth(state, results[0], self.axis, set(self.members))
         if len(self.members) not in [count for count, _ in growth]:
             raise InputError(_MISFIT)

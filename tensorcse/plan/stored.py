@@ -11,12 +11,14 @@ from typing import Any, get_args
 from tensorcse.documents import Format
 from tensorcse.errors import InputError
 from tensorcse.ir.program import Atom, Function
-from tensorcse.plan.moves import Move
+from tensorcse.plan.moves import Move, Schedule
 from tensorcse.plan.policies import NAMES, find_policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.state import State
 
 FORMAT = Format("plan", 1, "--save-plan writes one")
+AS_IT_WAS: tuple[Move, ...] = (Schedule(()),)
+"""The moves that stand for the unchanged original, where no plan is as lean."""
 _MOVES = {kind.__name__.lower(): kind for kind in get_args(Move)}
 
 
@@ -43,10 +45,7 @@ class Plan:
     def replay(self, problem: Problem) -> State:
         state = State.initial(problem).copy()
         for move in self.moves:
-            try:
-                state = move.apply(state)
-            except ZeroDivisionError as error:
-                raise InputError("the plan does not fit: it cuts an empty axis") from error
+            state = move.apply(state)
         return state
 
 

@@ -93,7 +93,7 @@ class Tuning:
                 "" if point.process_peak_bytes is None else show_bytes(point.process_peak_bytes),
                 f"{point.latency_ms:,.2f} ± {point.latency_noise_ms:,.2f} ms",
             ]
-            for point in filter(None, [self.original, *shown])
+            for point in filter(None, [None if self.original in shown else self.original, *shown])
         ]
         headers = ["Plan", "Working memory", "Process peak", "Latency"]
         return f"The Pareto front of {len(self.points)} measured plans", headers, rows

@@ -16,7 +16,7 @@ from tensorcse.check.signature import load_feeds, signature_of
 from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.executors import executor
 from tensorcse.onnx_api import OnStep, Options, import_named, optimize_onnx, require_files
-from tensorcse.onnx_budget import NOISE_SHARE
+from tensorcse.onnx_budget import NOISE_SHARE, no_more_than
 from tensorcse.onnx_files import reading
 from tensorcse.onnx_memory import plan_marks
 from tensorcse.onnx_planning import OnnxProblem, default_shapes, sample_of
@@ -115,15 +115,17 @@ class _Job:
             largest, tuner = self._largest(self._dimension, limit, bench, tuner.loaded, own)
             feeds, original = self._dimension.feeds(largest.after or 0), None
         else:
-            limit = tuner.meet(budget, need) if budget else int(no_harm.allowance(need))
+            limit = self._limit(tuner, original, need)
             tuner.explore(limit, need, deadline)
-        ranked = tuner.ranked(limit, deadline if largest is None else 0)
+        most = min(limit, int(no_more_than(need))) if budget and original else limit
+        ranked, points = tuner.ranked(most, deadline if largest is None else 0), tuner.points()
+        if not ranked and original is not None and need <= limit:
+            ranked, points[stored.AS_IT_WAS] = [stored.AS_IT_WAS], original
         if not ranked:
             raise BudgetError(f"no plan that was measured runs within {show_bytes(limit)}")
         if tuner.ran_out_of_time:
             self._notes.append("The time limit ended the search early.")
         moves, report = self._write(ranked, feeds, original_fits=original_fits)
-        points = tuner.points()
         if report is not None and report.memory is not None:
             report.memory = replace(
                 report.memory,
@@ -138,6 +140,16 @@ class _Job:
         return Tuning(
             original, list(points.values()), points[moves], shown, 0, largest, report, self._notes
         )
+
+    def _limit(self, tuner: Tuner, original: Point | None, need: int) -> int:
+        if (budget := self._wishes.budget) is None:
+            return int(no_harm.allowance(need))
+        try:
+            return tuner.meet(budget, need)
+        except BudgetError:
+            if original is None or budget.in_bytes(need) < need:
+                raise
+            return budget.in_bytes(need)  # the original itself meets it
 
     def _problem(self, shapes: Shapes, feeds: Feeds | None) -> tuple[OnnxProblem, int]:
         """Also the original's predicted need."""
