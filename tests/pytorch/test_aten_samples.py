@@ -107,7 +107,10 @@ def compare_pieces(op, given):
         graph = make_fx(function, tracing_mode="fake", pre_dispatch=True)(*inputs)
         graph.graph.eliminate_dead_code()
         for chunked, _ in chunked_forms(graph):
-            torch.testing.assert_close(chunked(*inputs), wanted[place], equal_nan=True)
+            pair = chunked(*inputs), wanted[place]
+            if "empty" in str(op):  # its values are whatever the memory held
+                pair = map(torch.zeros_like, pair)
+            torch.testing.assert_close(*pair, equal_nan=True)
             count += 1
     return count
 
