@@ -15,6 +15,7 @@ from tensorcse.plan.planner import RUNG, Outcome, Planner
 
 _STRIDE = 4  # rungs, which about halve the need
 _TIE = 1.01  # of two needs
+_WORTH_REPLANNING = 1.05  # of two times
 
 
 class Bisection:
@@ -85,8 +86,24 @@ class Bisection:
                     seen.append(planner.outcome(state))
                     if seen[-1].predicted <= 1.02 * target:
                         break
-            self._plans[rung] = _leanest(seen)
+            best = _leanest(seen)
+            for planner in self._planners:
+                best = _aimed_lower(planner, rung, best)
+            self._plans[rung] = best
         return self._plans[rung]
+
+
+def _aimed_lower(planner: Planner, rung: int, best: Outcome) -> Outcome:
+    """A fast plan that the runtime puts over its target may still win, with smaller pieces."""
+    enough, lower = 1.02 * planner.target(rung), rung
+    while lower <= rung + _STRIDE:
+        state = planner.rung(lower)[0]
+        if state.peak > planner.target(lower) or _WORTH_REPLANNING * state.seconds > best.seconds:
+            break
+        if (outcome := planner.outcome(state)).predicted <= enough:
+            return outcome
+        lower += math.ceil(math.log(enough / outcome.predicted, RUNG))
+    return best
 
 
 def _leanest(plans: Sequence[Outcome]) -> Outcome:
