@@ -157,7 +157,28 @@ class Subgraphs(Pieces):
         params = [atom for atom in read if isinstance(atom, Var)]
         self._invoke(Function(params, bindings, [*binding.defines()]), binding, binding.defines())
 
+    def _stretching_within(self, function: Function) -> Function:
+        """With one row of each stretched axis passed in.
+
+        Inductor fails on a stretched operand whose other strides are not the traced ones.
+        """
+        within, params = Builder(self._symbols), []
+        for param in function.params:
+            shape, layout, narrow = shape_of(param), param.type.layout, param
+            if isinstance(layout, layouts.Strided) and all(map(within.can_compute, shape)):
+                for axis, stride in enumerate(layout.strides):
+                    if stride == 0 and shape[axis] not in (0, 1):
+                        narrow = self.out.call(
+                            "aten.slice.Tensor", self=narrow, dim=axis, start=0, end=1
+                        )
+            if narrow is not param:
+                within.call("aten.expand.default", self=narrow, size=[*map(within.number, shape)])
+                within.bindings[-1].results = [param]
+            params.append(narrow)
+        return replace(function, params=params, bindings=[*within.bindings, *function.bindings])
+
     def _invoke(self, function: Function, key: Hashable, results: Sequence[Var]) -> None:
+        function = self._stretching_within(function)
         # A subgraph can use only the symbols that it is given.
         operands = list(dict.fromkeys([*self._symbols, *function.params]))
         if key not in self._bodies:

@@ -9,7 +9,10 @@ from torch import nn
 from tensorcse.dialects.aten import pieces
 from tensorcse.plan import floods
 from tensorcse.plan.coverage import CoverageError, require_cover
-from tests.pytorch.harness import compiled
+from tensorcse.plan.moves import Chunk
+from tensorcse.plan.state import State
+from tensorcse.probes.torch_timing import Compiled
+from tests.pytorch.harness import Wrapped, compiled
 from tests.pytorch.test_torch_random import seeds
 
 pytestmark = pytest.mark.filterwarnings("ignore:tensorcse")
@@ -149,6 +152,21 @@ def test_a_pointwise_convolution_under_inductor(channels):
     x = torch.randn(4, 3, 32, 32).double()
     torch.testing.assert_close(results(model, function, x), results(model, model, x))
     assert reports[0].memory.regions
+
+
+@pytest.mark.parametrize(("axis", "dynamic"), [(0, True), (1, False)])
+def test_a_region_reads_a_stretched_value_that_inductor_lays_out_anew(axis, dynamic):
+    def function(x, w, scales):
+        return (torch.conv2d(x, w, padding=1).expand(len(scales), -1, -1, -1, -1) * scales).sin()
+
+    def without_the_expand(problem):
+        labels = tuple(step.label for step in problem.steps.values())[-2:]
+        return Chunk(labels, axis, 3).apply(State.initial(problem))
+
+    inputs = torch.randn(7, 8, 9, 10), torch.randn(16, 8, 3, 3), torch.randn(6, 1, 1, 1, 1)
+    compiled = Compiled(Wrapped(function), "inductor", without_the_expand, dynamic=dynamic)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled._call(*inputs), function(*inputs), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
