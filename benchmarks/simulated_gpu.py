@@ -1,7 +1,7 @@
 """Budgets on a simulated H100, in bfloat16: python -m benchmarks.simulated_gpu [WORKLOAD ...]
 
-No figure is measured on a device: see yardsticks/fakecuda.py. The default workloads have real
-sizes, and need transformers. Those of models/gpu_workloads.py can be named too.
+No figure is measured on a device: see yardsticks/fakecuda.py. The default workloads are those
+of models/gpu_models.py, and need transformers. Those of models/gpu_workloads.py can be named too.
 """
 
 from benchmarks.yardsticks import fakecuda
@@ -14,72 +14,14 @@ from functools import partial
 
 import torch
 from tabulate import tabulate
-from torch import nn
-from torch.nn import functional
 
 from models import gpu_workloads
-from models.gpu_workloads import Built, Workload
+from models.gpu_models import GPU_MODELS
+from models.gpu_workloads import Workload
 
 _SCALE = 16
 _SLACK = 1.05  # of what a step holds, over its prediction
-
-
-class Call(nn.Module):
-    def __init__(self, model: nn.Module, how) -> None:
-        super().__init__()
-        self.model, self.how = model, how
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.how(self.model, *inputs)
-
-
-def _tokens(*shape: int) -> torch.Tensor:
-    return torch.zeros(shape, dtype=torch.int64)
-
-
-def bert(dtype: torch.dtype, scale: int) -> Built:
-    """BERT base, on 64 padded sequences of 512 tokens."""
-    import transformers
-
-    model = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
-    call = Call(model, lambda model, x, mask: model(x, attention_mask=mask)[0])
-    return call.to(dtype).eval(), (_tokens(64, 512), _tokens(64, 512))
-
-
-def llama(dtype: torch.dtype, scale: int) -> Built:
-    """Two layers and the head of Llama 3.2 1B, on 4 sequences of 4,096 tokens."""
-    import transformers
-
-    config = transformers.LlamaConfig(
-        num_hidden_layers=2,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        vocab_size=128256,
-        max_position_embeddings=4096,
-        use_cache=False,
-    )
-    model = transformers.LlamaForCausalLM(config)
-    return Call(model, lambda model, x: model(x, labels=x).loss).to(dtype), (_tokens(4, 4096),)
-
-
-def loss_head(dtype: torch.dtype, scale: int) -> Built:
-    """GPT-2's head, on 8 sequences of 1,024 tokens."""
-
-    def loss(head: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(head(x).float().flatten(0, 1), labels.flatten())
-
-    inputs = torch.empty(8, 1024, 768, dtype=dtype), _tokens(8, 1024)
-    return Call(nn.Linear(768, 50257, bias=False), loss).to(dtype), inputs
-
-
-REAL_SIZES = {
-    "bert": Workload(bert, "35%"),
-    "llama": Workload(llama, "4.5GiB", training=True),
-    "loss_head": Workload(loss_head, "50%", training=True),
-}
-WORKLOADS = REAL_SIZES | gpu_workloads.WORKLOADS
+WORKLOADS = GPU_MODELS | gpu_workloads.WORKLOADS
 
 
 def held_mib(workload: Workload, backend: str, **options: object) -> float:
@@ -119,7 +61,7 @@ def main() -> int:
     args = parser.parse_args()
     warnings.filterwarnings("error", "tensorcse: this graph was compiled without")
     rows = []
-    for word in args.workloads or REAL_SIZES:
+    for word in args.workloads or GPU_MODELS:
         name, _, backend = word.partition(":")
         if name not in WORKLOADS:
             parser.error(f"no workload is named {name!r}; there are {', '.join(WORKLOADS)}")

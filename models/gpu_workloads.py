@@ -31,6 +31,8 @@ class Workload:
     backends: tuple[str, ...] = ("tensorcse", "tensorcse_eager")
     tolerance: float = 0.05
     """In bfloat16, as a share of the largest value in a tensor."""
+    layer: str | None = None
+    """The name of the class that users would wrap in a checkpoint."""
 
     def compiled(self, model: nn.Module, inputs: tuple, backend: str, **options) -> Callable:
         for each in inputs if self.dynamic_axis is not None else ():

@@ -32,9 +32,8 @@ class TrainingWorkload:
 
     def build(self, *, checkpointed: bool = False) -> nn.Module:
         model = WithLoss(build_seeded(self.module)).train()
-        for layer in model.modules() if checkpointed else ():
-            if type(layer).__name__ == self.layer:
-                layer.forward = _checkpointed(layer.forward)
+        if checkpointed:
+            checkpoint_layers(model, self.layer)
         return model
 
     def batch(self, seed: int = 0) -> tuple[Tensor, Tensor]:
@@ -44,6 +43,12 @@ class TrainingWorkload:
             return tokens, tokens.roll(-1, 1)
         labels = torch.randint(self.classes, self.shape[:1], generator=rng)
         return torch.randn(self.shape, generator=rng), labels
+
+
+def checkpoint_layers(model: nn.Module, class_name: str) -> None:
+    for layer in model.modules():
+        if type(layer).__name__ == class_name:
+            layer.forward = _checkpointed(layer.forward)
 
 
 def _checkpointed(forward: Callable) -> Callable:

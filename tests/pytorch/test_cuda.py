@@ -1,14 +1,15 @@
 """The same promises on a GPU. Without one, these skip."""
 
-import importlib.util
 import json
 
+import onnxruntime
 import pytest
 import torch
 
 import tensorcse
 from benchmarks.yardsticks.torch_compare import peak_mib
 from models.language_model import LanguageModel
+from tensorcse.runtimes.gpu_memory import GpuMemory
 from tests.pytorch.test_torch_training import MIB, assert_like_eager, gradients, planned
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -38,7 +39,10 @@ def test_tuning_inference_with_and_without_cuda_graphs(mode):
     assert tuned.chosen.working_memory_bytes <= 0.5 * tuned.original.working_memory_bytes
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("pynvml"), reason="needs onnxruntime-gpu")
+@pytest.mark.skipif(
+    "CUDAExecutionProvider" not in onnxruntime.get_available_providers(),
+    reason="needs onnxruntime-gpu",
+)
 def test_tuning_an_onnx_model(tmp_path, capsys):
     from tensorcse import cli
     from tests.small_models import save
@@ -50,3 +54,13 @@ def test_tuning_an_onnx_model(tmp_path, capsys):
     assert cli.run(["tune", source, *shapes, *options]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["chosen"]["working_memory_bytes"] <= found["budget"]
+
+
+def test_nvml_sees_what_this_process_takes():
+    pytest.importorskip("pynvml")
+    torch.cuda.empty_cache()
+    memory = GpuMemory()
+    held = [torch.ones(256 * MIB, dtype=torch.uint8, device="cuda")]
+    before = memory.taken()
+    held.append(torch.ones(1024 * MIB, dtype=torch.uint8, device="cuda"))
+    assert memory.taken() - before == pytest.approx(1024 * MIB, rel=0.05)
