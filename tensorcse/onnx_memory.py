@@ -41,7 +41,6 @@ from tensorcse.report.text import show_bytes
 from tensorcse.runtimes.measuring import can_measure
 from tensorcse.runtimes.onnxruntime import require_installed
 from tensorcse.runtimes.onnxruntime_memory.shapes import Naming
-from tensorcse.runtimes.onnxruntime_order import mirrored
 from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
 from tensorcse.runtimes.onnxruntime_source import as_loaded
 
@@ -193,7 +192,7 @@ class MemoryJob:
         if state is None:
             self._take(None)
         else:
-            self._state, module.main = state, mirrored(problem.runtime.realize(state.planned()))
+            self._state, module.main = state, problem.runtime.realize(state.planned())
         return report
 
     def _take(self, candidate: Candidate | None) -> None:
@@ -211,7 +210,8 @@ class MemoryJob:
         """After `plan`."""
         if self._keeps_original:
             return self._model
-        return export_onnx(self._module, naming=self._naming)
+        # For a budget, the same file as was measured: the order within each loop counts too.
+        return export_onnx(self._module, as_run_order=self.chosen.for_budget, naming=self._naming)
 
     def amended(self, report: Report) -> Report:
         """Nothing has been merged in an original that is kept."""

@@ -57,6 +57,19 @@ def test_the_budget_is_met_when_measured_again(planned):
     assert after.working <= 0.3 * before.working
 
 
+def test_the_file_that_is_written_is_one_that_was_measured(tmp_path, monkeypatch):
+    measure, measured = measuring.working_memory, []
+
+    def keep_file(path, *args, **options):
+        measured.append(path.read_bytes())
+        return measure(path, *args, **options)
+
+    monkeypatch.setattr(measuring, "working_memory", keep_file)
+    source = save(attention(), tmp_path / "in.onnx")
+    assert optimize(source, tmp_path / "out.onnx", "--memory-budget", "30%", *SHAPES) == 0
+    assert (tmp_path / "out.onnx").read_bytes() in measured[1:]
+
+
 @pytest.mark.parametrize("sizes", [(1, 2048), (1, 1), (3, 1031), (2, 700, 1), (1, 700, 3), (1, 0)])
 def test_results_at_other_shapes_and_where_assumptions_fail(planned, sizes):
     (got,) = run(onnx.load(planned / "out.onnx"), **feeds(*sizes))
