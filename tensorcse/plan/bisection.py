@@ -70,8 +70,9 @@ class Bisection:
         planner, rungs = self._planners[0], [0, *self._descent()]
         need = min(self._plan(rung).predicted for rung in rungs)
         near = math.ceil(math.log(max(need, 1) / max(planner.top, 1), RUNG))
-        rungs += [*range(max(near - 1, 1), near + 3), *planner.lowest_rungs]
+        rungs += [*range(max(near - 1, 1), max(near + 3, rungs[-1])), *planner.lowest_rungs]
         plans = [self._plan(rung) for rung in rungs]
+        plans += (planner.outcome(s) for s in planner.restarts(near) if s.peak < need)
         least = _leanest(plans)
         return [least, *(plan for plan in plans if plan.predicted > least.predicted)]
 

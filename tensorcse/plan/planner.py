@@ -118,6 +118,10 @@ class Planner:
         near = 1.02 * min(outcome.predicted for outcome in found)
         return sorted(found, key=lambda o: (max(o.predicted, near), o.state.extra_seconds))
 
+    def restarts(self, rung: int) -> Iterator[State]:
+        """Further plans from that rung down, too slow to be of use but for the least."""
+        yield from ()
+
     def openings(self, target: float) -> Iterator[State]:
         return schedules.openings(self._initial, target)
 

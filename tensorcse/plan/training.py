@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 from tensorcse.plan import schedules
+from tensorcse.plan.decisions import Task
 from tensorcse.plan.planner import Planner
+from tensorcse.plan.policies.base import Heuristic
 from tensorcse.plan.state import State
 
-_OPENINGS = ((0, 1.0), (4, 1.0), (4, 1.3), (8, 1.0), (16, 1.0), (16, 1.3))
+_SLACK = 1.3
+_OPENINGS = ((0, 1.0), (4, 1.0), (4, _SLACK), (8, 1.0), (16, 1.0), (16, _SLACK))
 """What the target is divided by to tell wide values, and multiplied by for the search's aim."""
+_RESTARTS = 9  # one for each rung, down to a quarter of the need
+_JUST_BELOW = 0.9
 
 
 class TrainingPlanner(Planner):
     lowest_rungs = ()  # far below the floor, every value is wide
+
+    def restarts(self, rung: int) -> Iterator[State]:
+        """Wide from the size that holds most bytes. The search's results scatter with its aim."""
+        counts = Counter(buffer.nbytes for buffer in self._initial.ends)
+        wide = _JUST_BELOW * max(counts, key=lambda nbytes: nbytes * counts[nbytes], default=0)
+        state = schedules.made_again(self._initial, wide)
+        for target in map(self.target, range(rung, rung + _RESTARTS)):
+            opening = schedules.search(state, _SLACK * target, wide=wide).take(state)
+            yield Heuristic().finish(Task(opening, target).first()).state
 
     def openings(self, target: float) -> Iterator[State]:
         """A wide value is made again in the backward pass, so that regions can take both copies.
