@@ -75,7 +75,7 @@ class Sizes:
         shortest = {name: max(2, int(n * _SHORTEST_SHARE)) for name, n in least.items()}
         headroom = self._headroom()
         yield Span(self._grown(headroom), shortest)
-        if not needs_no_plan:
+        if not needs_no_plan or self._traffic.compilations >= _MOST_COMPILATIONS // 2:
             for each in sorted({headroom, min(headroom, _WIDE), _NEAR}, reverse=True):
                 yield Span(self._grown(each), self.now)
 

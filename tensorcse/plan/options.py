@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorcse.ir.axes import Region
+from tensorcse.ir.program import Var
 from tensorcse.plan.floods import Flood
 from tensorcse.plan.moves import apply_region, is_anchored
 from tensorcse.plan.regions import Growth
@@ -77,7 +78,7 @@ def chunkings(state: State, slot: int, target: float, *, to_the_end: bool) -> It
     for end in _ends(state, slot, to_the_end):
         (output,) = state.binding(end).defines()
         for axis, length in enumerate(state.problem.sample.shape(output)):
-            for region in _regions(Growth(state, output, axis), slot) if length > 1 else ():
+            for region in _regions_to(state, output, axis, slot) if length > 1 else ():
                 if option := _chunking(
                     state, region, state.footprint(region), slot, target, apply_region
                 ):
@@ -135,6 +136,14 @@ def _ends(state: State, slot: int, to_the_end: bool) -> list[int]:
     if to_the_end:
         ends += leanest(range(len(state.slots) - 1, slot, -1), 3)
     return list(dict.fromkeys(ends))
+
+
+def _regions_to(state: State, output: Var, axis: int, slot: int) -> Iterator[Region]:
+    yield from (regions := list(_regions(Growth(state, output, axis), slot)))
+    # Past a reshape to [batch, 256] a piece is whole sequences, and a small batch has few.
+    runtime = state.problem.runtime
+    if any(r.alignment > 1 and runtime.most_trips(r) < runtime.most_pieces for r in regions):
+        yield from _regions(Growth(state, output, axis, by_rows=True), slot)
 
 
 def _regions(growth: Growth, slot: int) -> Iterator[Region]:

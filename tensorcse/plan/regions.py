@@ -21,7 +21,17 @@ class Growth:
     A binding joins when only the region reads its results, and all in one cut.
     """
 
-    def __init__(self, state: State, output: Var, axis: int, only: Set[str] | None = None) -> None:
+    def __init__(
+        self,
+        state: State,
+        output: Var,
+        axis: int,
+        only: Set[str] | None = None,
+        *,
+        by_rows: bool = False,
+    ) -> None:
+        """With `by_rows`, a piece has to be free to start at any row."""
+        self._by_rows = by_rows
         self._state, self._output, self._only = state, output, only
         self._length = state.problem.sample.shape(output)[axis]
         self._members: list[Binding] = []
@@ -76,6 +86,8 @@ class Growth:
         if cut is None:
             return False
         if (passage := passages.passage(state.problem, step, cut)) is None:
+            return False
+        if self._by_rows and passage.alignment > 1:
             return False
         halo, alignment = self._limits[-1]
         own = max(self._margins.get(var, 0) for var in results)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.yardsticks.torch_compare import peak_mib
+from models.language_model import LanguageModel
 from tensorcse.runtimes.torch_allocations import Profiler
 from tests.pytorch.harness import compiled
 
@@ -69,6 +70,26 @@ def test_a_hundred_shapes_compile_at_most_four_times(order, training):
             step(function, x := torch.randn(*shape, 16))
             assert x.numel() < 16 * 900 or peak(function, x) <= 1.5
     assert len(reports) <= 4
+
+
+def test_a_small_call_between_large_ones_costs_no_compilation():
+    function, reports = budgeted(LanguageModel(1), "24MiB")
+    for shape in ((7, 210), (7, 26), (5, 146), (8, 119), (8, 256)):
+        step(function, torch.randint(2000, shape))
+    assert len(reports) == 3
+
+
+def test_the_pieces_for_a_range_of_batches_repeat_little_work():
+    function, _ = budgeted(model := LanguageModel(1), "16MiB")
+    work = []
+    with torch.no_grad():
+        for batch in (7, 5, 2):
+            function(x := torch.randint(2000, (batch, 256)))
+        for each in (model, function):
+            with torch.profiler.profile(with_flops=True) as trace:
+                each(x)
+            work.append(sum(event.flops for event in trace.events()))
+    assert work[1] <= 1.1 * work[0]
 
 
 def test_a_percentage_refers_to_the_largest_call_so_far():
