@@ -19,13 +19,12 @@ from tabulate import tabulate
 
 from models import rebuild
 from models.onnx_models import ONNX_MODELS
-from tensorcse.calibration import errors_of
 from tensorcse.cost import features, profiles
 from tensorcse.cost.fitting import Timed, Trial
+from tensorcse.driver.calibration import errors_of, onnx_timing
+from tensorcse.driver.calibration.trials import interleaved, some_plan, typical
 from tensorcse.onnx_files import reading
 from tensorcse.plan.state import State
-from tensorcse.probes import onnx_timing
-from tensorcse.probes.trials import interleaved, some_plan, typical
 
 UNSEEN = ["t5", "deberta", "unet", "vit", "dinov2", "wav2vec2", "bart", "convnext"]
 UNSEEN_IN_TORCH = ["gpt2", "vit"]
@@ -54,7 +53,7 @@ def measure_torch(runtime: str) -> Iterator[tuple[str, list[Trial]]]:
     import torch
 
     from models.torch_models import TORCH_MODELS
-    from tensorcse.probes.torch_timing import Compiled, random_plans
+    from tensorcse.driver.calibration.torch_timing import Compiled, random_plans
 
     for name in UNSEEN_IN_TORCH:
         workload, rng = TORCH_MODELS[name], random.Random(name)

@@ -12,10 +12,10 @@ from onnx import numpy_helper
 from benchmarks.processes import TENSORCSE, Usage, measure
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.onnx_files.reading import from_proto
-from tensorcse.onnx_planning import OnnxProblem
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies import find_policy
+from tensorcse.targets.onnxruntime.problem import OnnxProblem
 
 _WEIGHT_SIDE, _WEIGHTS = 4096, 48  # 3 GiB
 

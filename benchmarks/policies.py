@@ -16,19 +16,19 @@ from tabulate import tabulate
 
 from benchmarks.cost_model import UNSEEN
 from models.onnx_models import ONNX_MODELS
+from tensorcse.driver.calibration import onnx_blocks, onnx_timing
+from tensorcse.driver.calibration.trials import interleaved, typical
+from tensorcse.driver.onnx.optimizing import Options, explain_onnx
 from tensorcse.errors import InputError
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.learn.rollouts import best_task
-from tensorcse.onnx_api import Options, explain_onnx
 from tensorcse.onnx_files import reading, writing
-from tensorcse.onnx_planning import OnnxProblem, sample_of
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies import DEFAULT, NAMES, find_policy
 from tensorcse.plan.policies.beam import Beam
-from tensorcse.probes import onnx_blocks, onnx_timing
-from tensorcse.probes.trials import interleaved, typical
-from tensorcse.runtimes.onnxruntime import Session
+from tensorcse.targets.onnxruntime.problem import OnnxProblem, sample_of
+from tensorcse.targets.onnxruntime.running.session import Session
 
 SHARES = (0.5, 0.25)
 _NOISE, _ROUNDS, _SMALL_GRAPHS = 0.01, 5, 24

@@ -14,7 +14,8 @@ from pathlib import Path
 from tabulate import tabulate
 
 from benchmarks.yardsticks.schedule_score import score
-from tensorcse.plan.scheduling import Dag, search
+from tensorcse.plan.schedule.dag import Dag
+from tensorcse.plan.schedule.solver import search
 
 _BUDGETS = (0.9, 0.8)
 # The least extra compute, in percent, of Checkmate, Moccasin and FastSA at each budget, as

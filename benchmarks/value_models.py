@@ -20,7 +20,7 @@ from benchmarks.cost_model import UNSEEN
 from models import rebuild
 from models.onnx_models import ONNX_MODELS
 from tensorcse.cost.network import Network
-from tensorcse.executors import executor
+from tensorcse.driver.calibration import onnx_timing
 from tensorcse.learn import corpus
 from tensorcse.learn.baselines import Baselines, fit_value, value_targets
 from tensorcse.learn.rollouts import Job, best_task, roll_out
@@ -28,7 +28,7 @@ from tensorcse.onnx_files import reading
 from tensorcse.plan.policies.beam import Beam
 from tensorcse.plan.policies.features import SLOT_FEATURES, slot_rows
 from tensorcse.plan.policies.learned import Learned, Weights
-from tensorcse.probes import onnx_timing
+from tensorcse.support.executors import executor
 
 SHARES = (0.35, 0.2)
 _DRAWS, _EPOCHS = 8, 40

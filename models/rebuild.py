@@ -19,19 +19,19 @@ import onnx
 
 from models.onnx_models import ONNX_MODELS
 from models.onnx_workload import cache_dir
-from tensorcse import calibration
 from tensorcse.cli.progress import progress
 from tensorcse.cost import fitting, profiles
 from tensorcse.cost.fitting import Timed, Trial
 from tensorcse.cost.kernels import Kernel, Tensor
 from tensorcse.cost.learned import LearnedCost
 from tensorcse.cost.roofline import ROOFLINES
-from tensorcse.documents import SHIPPED
-from tensorcse.executors import executor
+from tensorcse.driver import calibration
+from tensorcse.driver.calibration import onnx_blocks, onnx_timing
 from tensorcse.learn import corpus, training
 from tensorcse.onnx_files import reading
 from tensorcse.plan.policies.learned import SHIPPED_POLICY
-from tensorcse.probes import onnx_blocks, onnx_timing
+from tensorcse.support.documents import SHIPPED
+from tensorcse.support.executors import executor
 
 THREADS = 2
 PROBE_SECONDS = {"onnxruntime": 300, "eager": 100, "inductor": 200}
@@ -74,7 +74,7 @@ def torch_trials(runtime: str, device: str, on_step) -> Iterator[Trial]:
     import torch
 
     from models.torch_models import TORCH_MODELS
-    from tensorcse.probes.torch_timing import Compiled, random_plans, trial
+    from tensorcse.driver.calibration.torch_timing import Compiled, random_plans, trial
 
     for name, sizes in TORCH_TRAINING.items():
         on_step(f"timing {name}")

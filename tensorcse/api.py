@@ -106,7 +106,7 @@ def optimize(
         raise InputError("example_inputs is for a GraphModule; ONNX takes output= and inputs=")
 
     if isinstance(model, str | os.PathLike) or _is_instance(model, "onnx", "ModelProto"):
-        from tensorcse.onnx_api import Options, optimize_onnx
+        from tensorcse.driver.onnx.optimizing import Options, optimize_onnx
 
         source = Path(model) if isinstance(model, str | os.PathLike) else model
         options = Options(
@@ -124,13 +124,13 @@ def optimize(
     ):
         raise InputError("output, check, inputs, input_shapes and plans are for ONNX models only")
 
-    from tensorcse import torch_api
+    from tensorcse.driver.torch import ahead_of_time
 
     if not is_graph_module:
-        return torch_api.optimize_exported(model, memory_budget, policy)
+        return ahead_of_time.optimize_exported(model, memory_budget, policy)
     if example_inputs is None:
         raise InputError("a GraphModule needs example inputs: optimize(module, (x, y))")
-    return torch_api.optimize_graph_module(model, example_inputs, memory_budget, policy)
+    return ahead_of_time.optimize_graph_module(model, example_inputs, memory_budget, policy)
 
 
 def tune(
@@ -167,11 +167,11 @@ def tune(
             "for ONNX, run `tensorcse tune`"
         )
     if report is not None:
+        from tensorcse.driver.run_files import policy_inputs
         from tensorcse.report import page
-        from tensorcse.run_files import policy_inputs
 
         page.require(Path(report), policy_inputs((options or {}).get("policy")))
-    from tensorcse.tuning.torch import TorchTuner
+    from tensorcse.driver.torch.tuning import TorchTuner
 
     tuning = TorchTuner(module, example_inputs, loss, backend, options or {}).tune(
         budget, time_limit

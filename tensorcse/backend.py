@@ -15,13 +15,15 @@ import torch
 from torch import fx
 
 from tensorcse.errors import InputError
+from tensorcse.support import torch_private
+from tensorcse.support.torch_private import dynamo_errors
 
 if TYPE_CHECKING:
-    from tensorcse.torch_compilation import Compilation
+    from tensorcse.driver.torch.compilation import Compilation
 
 PLANNING_OPTIONS = ("memory_budget", "policy", "capture")
 _OWN_OPTIONS = (*PLANNING_OPTIONS, "report")
-_SIGNALS = (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame)  # meant for Dynamo
+_SIGNALS = (dynamo_errors.RestartAnalysis, dynamo_errors.SkipFrame)  # meant for Dynamo
 
 
 def inductor_backend(
@@ -40,19 +42,19 @@ def inductor_backend(
     mode = rest.pop("mode", mode)
 
     def ours() -> Compilation:
-        from tensorcse.torch_inductor import InductorCompilation
+        from tensorcse.driver.torch.inductor_compilation import InductorCompilation
 
         return InductorCompilation(module, inputs, own, mode, rest)
 
     def theirs() -> Any:
-        return torch._TorchCompileInductorWrapper(mode, rest, None)(module, inputs)
+        return torch_private.InductorWrapper(mode, rest, None)(module, inputs)
 
     return _compile(ours, theirs)
 
 
 def _release_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
-        torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+        torch_private.InductorWrapper("reduce-overhead", None, None).reset()
 
 
 # `torch.compiler.reset` looks for it.
@@ -75,7 +77,7 @@ def eager_backend(
         )
 
     def ours() -> Compilation:
-        from tensorcse.torch_compilation import EagerCompilation
+        from tensorcse.driver.torch.compilation import EagerCompilation
 
         return EagerCompilation(module, inputs, own)
 
@@ -120,6 +122,6 @@ def _warn_of_uncompiled(backend: object, options: Mapping[str, Any]) -> None:
 
 
 with suppress(ImportError, AttributeError):  # the first compilation then reports it
-    from tensorcse.runtimes.dynamo import on_giving_up
+    from tensorcse.targets.torch.dynamo import on_giving_up
 
     on_giving_up(_warn_of_uncompiled)

@@ -8,7 +8,7 @@ import pytest
 
 import tensorcse
 from tensorcse import cli
-from tensorcse.runtimes import cgroups, measuring
+from tensorcse.targets.onnxruntime.running import cgroups, measuring
 from tests.small_models import model_of, save
 from tests.test_check import check, shapes_of
 from tests.test_onnx_budget import MIB, attention, feeds

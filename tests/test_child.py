@@ -19,8 +19,8 @@ import tensorcse
 from tensorcse import cli
 from tensorcse.check.samples import sample_feeds
 from tensorcse.errors import CheckError, InputError
-from tensorcse.runtimes import time_limits
-from tensorcse.runtimes.child import Child, CrashError
+from tensorcse.targets.onnxruntime.running import time_limits
+from tensorcse.targets.onnxruntime.running.child import Child, CrashError
 from tests.small_models import contents, model_of, repeating, save
 from tests.test_check import check, shapes_of
 

@@ -14,8 +14,9 @@ import pytest
 
 import tensorcse
 from models.demo import demo_model
-from tensorcse import cli, onnx_memory
+from tensorcse import cli
 from tensorcse.cli import progress
+from tensorcse.driver.onnx import job
 from tensorcse.onnx_files.reading import from_proto
 from tests.small_models import contents, model_of, repeating, save, weight
 
@@ -144,7 +145,7 @@ def test_the_output_may_not_be_the_data_file(fail):
 
 
 def test_a_failed_check_keeps_the_old_output(fail, monkeypatch):
-    monkeypatch.setattr(onnx_memory, "export_onnx", lambda *_, **__: from_proto(repeating(seed=1)))
+    monkeypatch.setattr(job, "export_onnx", lambda *_, **__: from_proto(repeating(seed=1)))
     Path("out.onnx").write_text("old")
     assert "check failed: output 'y'" in fail("optimize in.onnx out.onnx --check", status=1)
 

@@ -5,9 +5,9 @@ import time
 import pytest
 from distributed import LocalCluster
 
-from tensorcse import cluster
 from tensorcse.errors import TensorcseError
-from tensorcse.executors import executor
+from tensorcse.support import cluster
+from tensorcse.support.executors import executor
 
 
 @pytest.fixture

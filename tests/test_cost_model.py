@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 
 import tensorcse
-from tensorcse import calibration, cli
+from tensorcse import cli
 from tensorcse.cost import fitting, profiles
 from tensorcse.cost.kernels import Kernel, Tensor
 from tensorcse.cost.network import Network
 from tensorcse.cost.roofline import ROOFLINES, Roofline
-from tensorcse.documents import SHIPPED
+from tensorcse.driver import calibration
+from tensorcse.driver.calibration import onnx_blocks, onnx_timing
+from tensorcse.driver.calibration.trials import some_plan
 from tensorcse.onnx_files.reading import from_proto
 from tensorcse.plan.state import State
-from tensorcse.probes import onnx_blocks, onnx_timing
-from tensorcse.probes.trials import some_plan
+from tensorcse.support.documents import SHIPPED
 from tests.small_models import model_of, save, weight
 from tests.test_onnx_budget import SHAPES, attention, feeds
 

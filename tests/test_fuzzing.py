@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 import tensorcse
 from tensorcse.cli.options import _parse_shapes
 from tensorcse.cost import profiles
-from tensorcse.documents import SHIPPED
+from tensorcse.driver.onnx.optimizing import Options, explain_onnx
 from tensorcse.errors import InputError
 from tensorcse.ir.parser import parse
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.syntax import _TOKEN
 from tensorcse.learn.corpus import Graph, load
-from tensorcse.onnx_api import Options, explain_onnx
 from tensorcse.plan.budget import Budget
+from tensorcse.support.documents import SHIPPED
 from tests.small_models import save
 from tests.test_onnx_budget import attention
 from tests.test_text import EVERYTHING, Toy

@@ -17,12 +17,12 @@ from gymnasium.utils.env_checker import check_env
 
 import tensorcse
 from tensorcse import cli
-from tensorcse.executors import executor
+from tensorcse.driver.calibration import onnx_blocks
 from tensorcse.learn import corpus, training
 from tensorcse.learn.environment import PlanningEnv
 from tensorcse.learn.rollouts import best_task
 from tensorcse.plan.policies.base import Replay
-from tensorcse.probes import onnx_blocks
+from tensorcse.support.executors import executor
 from tests.test_onnx_budget import attention, feeds
 
 ROUNDS = 3

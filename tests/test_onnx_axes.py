@@ -7,11 +7,11 @@ import pytest
 from tensorcse.dialects.onnx import axes, operators
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.onnx_files import reading, writing
-from tensorcse.onnx_planning import OnnxProblem
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.moves import apply_region, is_anchored
 from tensorcse.plan.regions import Growth
 from tensorcse.plan.state import State
+from tensorcse.targets.onnxruntime.problem import OnnxProblem
 from tests.test_onnx_round_trip import parse, run
 
 CONSTANTS = {

@@ -7,10 +7,11 @@ import onnx
 import pytest
 
 import tensorcse
-from tensorcse import cli, onnx_memory
+from tensorcse import cli
 from tensorcse.check.checker import Checker
+from tensorcse.driver.onnx import job
 from tensorcse.plan.budget import Budget
-from tensorcse.runtimes import measuring
+from tensorcse.targets.onnxruntime.running import measuring
 from tests.small_models import contents, model_of, save, weight
 from tests.test_onnx_round_trip import ops, run
 
@@ -162,7 +163,7 @@ def test_dynamic_sizes_need_a_sample():
 
 
 def test_an_original_that_does_not_fit(monkeypatch):
-    monkeypatch.setattr("tensorcse.onnx_budget.machine_bytes", lambda: MIB)
+    monkeypatch.setattr("tensorcse.driver.budget.machine_bytes", lambda: MIB)
     _, report = tensorcse.optimize(attention(), memory_budget="50%", inputs=feeds(1, 2048))
     assert (report.memory.original_measured, report.memory.optimized_measured) == (False, True)
     assert report.memory.optimized <= 0.5 * report.memory.original
@@ -172,7 +173,7 @@ def test_an_original_that_does_not_fit(monkeypatch):
 
 
 def test_without_the_runtime_figures_are_labelled_predicted(monkeypatch):
-    monkeypatch.setattr(onnx_memory, "can_measure", lambda: False)
+    monkeypatch.setattr(job, "can_measure", lambda: False)
     _, report = tensorcse.optimize(
         attention(), memory_budget="min", input_shapes={"x": (1, 2048, 32), "mask": (1, 1, 2048)}
     )

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import tensorcse
-from tensorcse import onnx_no_harm
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.onnx_files import reading
-from tensorcse.onnx_planning import sample_of
 from tensorcse.passes.lifting import lift, snapshot
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.no_harm import allowance
-from tensorcse.runtimes import measuring
-from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
-from tensorcse.runtimes.onnxruntime_source import as_loaded
+from tensorcse.targets.onnxruntime import no_harm
+from tensorcse.targets.onnxruntime.lowering.runtime import OnnxRuntime
+from tensorcse.targets.onnxruntime.problem import sample_of
+from tensorcse.targets.onnxruntime.running import measuring
+from tensorcse.targets.onnxruntime.source import as_loaded
 from tests.random_onnx import generate
 from tests.random_onnx.branches import WIDTH, branches
 from tests.random_onnx.builder import run_all
@@ -46,7 +46,7 @@ def unjudged(model, monkeypatch, index=0):
     """The candidate of that number, whatever it needs; the original if there are fewer."""
     numbers = count()
     with monkeypatch.context() as patch:
-        patch.setattr(onnx_no_harm._Judge, "accepts", lambda *_: next(numbers) == index)
+        patch.setattr(no_harm._Judge, "accepts", lambda *_: next(numbers) == index)
         return tensorcse.optimize(model)
 
 
@@ -157,7 +157,7 @@ def test_a_loose_budget_needs_no_more_than_the_original(needs, budget):
 
 @needs_linux
 def test_the_original_is_kept_and_replayed_where_no_plan_is_as_lean(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorcse.onnx_budget.Scale.candidate", lambda *_: 500 * MIB)
+    monkeypatch.setattr("tensorcse.driver.budget.Scale.candidate", lambda *_: 500 * MIB)
     model, plan = branches(0), tmp_path / "plan.json"
     for budget in ("min", "100%", "10GiB"):
         result, report = tensorcse.optimize(

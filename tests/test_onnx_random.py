@@ -7,13 +7,13 @@ import pytest
 from onnx import ValueInfoProto
 
 from tensorcse.dialects import dialect_by_name
-from tensorcse.exporters.onnx import export_onnx
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.parser import parse
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.verify import verify
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.passes.simplify import simplify
+from tensorcse.targets.onnxruntime.export import export_onnx
 from tests import integers
 from tests.random_onnx import generate
 from tests.random_onnx.builder import run_all, session

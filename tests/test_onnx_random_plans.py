@@ -11,13 +11,13 @@ from onnx.helper import make_tensor_type_proto
 import tensorcse
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.onnx_files import reading, writing
-from tensorcse.onnx_planning import OnnxProblem
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan import stored
 from tensorcse.plan.moves import Reserve, Schedule, apply_region, is_anchored
 from tensorcse.plan.regions import Growth
 from tensorcse.plan.runtime import Holding
 from tensorcse.plan.state import State
+from tensorcse.targets.onnxruntime.problem import OnnxProblem
 from tests.random_onnx import generate
 from tests.random_onnx.builder import run_all, session
 from tests.random_onnx.stacks import generate_stack
@@ -29,7 +29,7 @@ FOLDS_A_COMPUTED_VALUE = 352  # a seed
 
 @pytest.fixture(autouse=True)
 def every_value_is_large(monkeypatch):
-    monkeypatch.setattr("tensorcse.onnx_planning._LARGE_BYTES", 1)
+    monkeypatch.setattr("tensorcse.targets.onnxruntime.problem._LARGE_BYTES", 1)
 
 
 def problem_of(model, feed):

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from tensorcse import cli
-from tensorcse.runtimes import measuring
-from tensorcse.runtimes.gpu_memory import GpuMemory
+from tensorcse.targets.onnxruntime.running import measuring
+from tensorcse.targets.onnxruntime.running.gpu_memory import GpuMemory
 
 RUNTIME = """
 from unittest.mock import MagicMock

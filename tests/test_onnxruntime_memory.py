@@ -9,17 +9,17 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
-from tensorcse.exporters.onnx import export_onnx
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.program import Function
 from tensorcse.onnx_files import reading, writing
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.runtime import Holding, Planned
 from tensorcse.plan.sample import Sample
-from tensorcse.runtimes import measuring
-from tensorcse.runtimes.onnxruntime_memory import OnnxRuntimeModel
-from tensorcse.runtimes.onnxruntime_memory.arena import Arena, Block, pattern_bytes
-from tensorcse.runtimes.onnxruntime_memory.shapes import IN_PLACE_ON_CPU
+from tensorcse.targets.onnxruntime.export import export_onnx
+from tensorcse.targets.onnxruntime.memory import OnnxRuntimeModel
+from tensorcse.targets.onnxruntime.memory.arena import Arena, Block, pattern_bytes
+from tensorcse.targets.onnxruntime.memory.shapes import IN_PLACE_ON_CPU
+from tensorcse.targets.onnxruntime.running import measuring
 
 MIB = 1 << 20
 ROWS = np.ones((8, 64, 512), "float32")  # one MiB

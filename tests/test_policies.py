@@ -6,13 +6,13 @@ import random
 import pytest
 
 import tensorcse
+from tensorcse.driver.calibration import onnx_blocks, onnx_timing
 from tensorcse.learn.rollouts import best_task
 from tensorcse.onnx_files.reading import from_proto
 from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies import DEFAULT, NAMES, find_policy
 from tensorcse.plan.policies.beam import Beam
 from tensorcse.plan.policies.learned import Learned, Weights
-from tensorcse.probes import onnx_blocks, onnx_timing
 from tests.small_models import model_of, weight
 from tests.test_onnx_budget import attention, feeds
 from tests.test_onnx_round_trip import ops

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import tensorcse
-from tensorcse import cli, onnx_api
+from tensorcse import cli
 from tensorcse.check.npz import read_npz
-from tensorcse.documents import SHIPPED
+from tensorcse.driver.onnx import optimizing
 from tensorcse.errors import InputError
+from tensorcse.support.documents import SHIPPED
 from tests.small_models import contents, model_of, repeating, save, weight
 
 
@@ -134,5 +135,5 @@ def test_a_damaged_plan(capsys, command, change, cause):
 
 
 def test_an_error_of_the_system_is_told_as_it_is(capsys, monkeypatch):
-    monkeypatch.setattr(onnx_api, "import_onnx", lambda _: Path("gone").read_bytes())
+    monkeypatch.setattr(optimizing, "import_onnx", lambda _: Path("gone").read_bytes())
     assert refusal(capsys, "show in.onnx") == "tensorcse: error: gone: No such file or directory"

@@ -12,11 +12,11 @@ from random import Random
 import pytest
 
 from benchmarks.yardsticks.schedule_score import score
-from tensorcse.plan.scheduling import QUICK_EFFORT, Dag, peak, search
-from tensorcse.plan.scheduling.dag import profile
-from tensorcse.plan.scheduling.reruns import chains, hold, recompute
-from tensorcse.plan.scheduling.shifts import shift
-from tensorcse.plan.scheduling.timeline import Timeline
+from tensorcse.plan.schedule import QUICK_EFFORT, Dag, peak, search
+from tensorcse.plan.schedule.dag import profile
+from tensorcse.plan.schedule.reruns import chains, hold, recompute
+from tensorcse.plan.schedule.shifts import shift
+from tensorcse.plan.schedule.timeline import Timeline
 
 
 def random_dag(random: Random, count: int) -> Dag:

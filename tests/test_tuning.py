@@ -11,8 +11,8 @@ import pytest
 from distributed import LocalCluster
 
 from tensorcse import cli
-from tensorcse.runtimes import measuring
-from tensorcse.tuning.largest import Dimension
+from tensorcse.driver.onnx.largest import Dimension
+from tensorcse.targets.onnxruntime.running import measuring
 from tests.small_models import model_of, save, weight
 from tests.test_onnx_budget import MIB, attention, feeds
 from tests.test_onnx_round_trip import run

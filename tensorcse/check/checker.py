@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,19 @@ from tensorcse.check.samples import Sample, SampleSearch
 from tensorcse.check.signature import Feeds, Shapes, load_feeds, require_shapes, signature_of
 from tensorcse.errors import CheckError, InputError
 from tensorcse.onnx_files import writing
-from tensorcse.onnx_files.formats import text_format_of
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.onnx_files.reading import naming
 from tensorcse.report import CheckedRun
-from tensorcse.report.text import printable, show_shapes
-from tensorcse.runtimes import time_limits
-from tensorcse.runtimes.child import Child, ChildError, CrashError, OutOfMemoryError, TimeLimitError
-from tensorcse.runtimes.onnxruntime import RejectedError, Session, Values
+from tensorcse.support.text import printable, show_shapes
+from tensorcse.targets.onnxruntime.running import time_limits
+from tensorcse.targets.onnxruntime.running.child import (
+    Child,
+    ChildError,
+    CrashError,
+    OutOfMemoryError,
+    TimeLimitError,
+)
+from tensorcse.targets.onnxruntime.running.session import RejectedError, Session, Values
 
 ADVICE = "pass real inputs with --inputs FILE.npz"
 
@@ -62,7 +66,7 @@ class Checker:
         if random:
             pair = [(copy, None) for copy in seeding.seeded(self._original, optimized)]
         with ExitStack() as files:
-            before, after = (files.enter_context(runnable(*version)) for version in pair)
+            before, after = (files.enter_context(writing.runnable(*version)) for version in pair)
             files.enter_context(self._child)  # it ends before the files that it has open
             with naming(f"{self._subject} cannot be checked:"):
                 try:
@@ -182,18 +186,6 @@ class Checker:
 
     def _failure(self, cause: str) -> CheckError:
         return CheckError(f"{self._subject} check failed: {cause}")
-
-
-@contextmanager
-def runnable(model: OnnxModel, path: Path | None) -> Iterator[Path]:
-    """The model's own file where ONNX Runtime can load that, or else a temporary one."""
-    # It reads no text format, and needs a path in UTF-8.
-    if path is not None and text_format_of(path) is None and str(path).isprintable():
-        yield path
-        return
-    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
-        writing.write(model, copy := Path(folder, "model.onnx"))
-        yield copy
 
 
 def _shapes_of(feeds: Feeds) -> Shapes:

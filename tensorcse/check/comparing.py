@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorcse.ir.constants import Array
-from tensorcse.report.text import show_shape
+from tensorcse.support.text import show_shape
 
 TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
 """Of the error's norm, relative to the output's. Every other type must match exactly."""

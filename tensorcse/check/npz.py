@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorcse.errors import InputError
-from tensorcse.report.text import one_line
+from tensorcse.support.text import one_line
 
 _REMEDY = "write one with numpy.savez(path, name=array)"
 

@@ -16,7 +16,7 @@ from tensorcse.check.values import Caution, invent_values
 from tensorcse.errors import InputError
 
 if TYPE_CHECKING:
-    from tensorcse.runtimes.onnxruntime import Values
+    from tensorcse.targets.onnxruntime.running.session import Values
 
 _MIN_SAMPLES = 2
 

@@ -14,7 +14,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 from tensorcse.check.npz import read_npz
 from tensorcse.errors import InputError
 from tensorcse.onnx_files.reading import naming
-from tensorcse.report.text import show_shape
+from tensorcse.support.text import show_shape
 
 Shapes = dict[str, tuple[int, ...]]
 Feeds = dict[str, Any]

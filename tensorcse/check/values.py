@@ -15,8 +15,8 @@ from tensorcse.check.signature import Feeds, Input, Shapes
 from tensorcse.check.uses import Uses
 from tensorcse.errors import InputError
 from tensorcse.ir.constants import Array
-from tensorcse.report.text import show_shapes
-from tensorcse.runtimes.time_limits import InventedFeeds
+from tensorcse.support.text import show_shapes
+from tensorcse.targets.onnxruntime.running.time_limits import InventedFeeds
 
 MAX_INVENTED_ELEMENTS = 1 << 31
 

@@ -13,7 +13,7 @@ import click
 
 from tensorcse.cli.commands import tensorcse
 from tensorcse.errors import BudgetError, CheckError, TensorcseError
-from tensorcse.report.text import printable
+from tensorcse.support.text import printable
 
 CHECK_FAILED, BAD_INPUT, OVER_BUDGET, INTERRUPTED = 1, 2, 3, 128 + signal.SIGINT
 

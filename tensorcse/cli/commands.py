@@ -10,7 +10,7 @@ from tensorcse import __version__
 from tensorcse.cli import learning, options, tuning
 from tensorcse.cli.options import FILE
 from tensorcse.cli.output import print_result, save_page
-from tensorcse.report.text import printable
+from tensorcse.support.text import printable
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -52,7 +52,7 @@ def optimize(
     written in those cases.
     """
     from tensorcse.cli.progress import progress
-    from tensorcse.onnx_api import Options, optimize_onnx
+    from tensorcse.driver.onnx.optimizing import Options, optimize_onnx
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
@@ -86,7 +86,7 @@ def explain(
 ) -> None:
     """Predict MODEL's latency and working memory, and say where it goes. Nothing is run."""
     from tensorcse.cli.progress import progress
-    from tensorcse.onnx_api import Options, explain_onnx
+    from tensorcse.driver.onnx.optimizing import Options, explain_onnx
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
@@ -101,8 +101,8 @@ def explain(
 @click.argument("model", type=FILE)
 def show(model: Path) -> None:
     """Print MODEL in the text form of the IR."""
+    from tensorcse.driver.onnx.optimizing import import_named
     from tensorcse.ir.printer import to_text
-    from tensorcse.onnx_api import import_named
     from tensorcse.onnx_files.reading import read
 
     text = to_text(import_named(read(model), model))

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from tensorcse.cli import options
-from tensorcse.report.text import printable
+from tensorcse.support.text import printable
 
 
 @click.command()
@@ -33,8 +33,8 @@ def calibrate(runtimes: tuple[str, ...], device: str, threads: int, seconds: int
     """Fit the cost model to this machine, for all later runs. Keep the machine idle meanwhile."""
     import gc
 
-    from tensorcse import calibration
     from tensorcse.cli.progress import progress
+    from tensorcse.driver import calibration
 
     gc.enable()
     with progress(long=True) as on_step:
@@ -81,9 +81,9 @@ def train(
     import gc
 
     from tensorcse.cli.progress import progress
-    from tensorcse.executors import executor
     from tensorcse.learn import training
     from tensorcse.learn.corpus import inputs, load
+    from tensorcse.support.executors import executor
 
     gc.enable()
     training.require_files(output, inputs(corpus))

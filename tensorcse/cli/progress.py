@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tensorcse.report.text import printable
+from tensorcse.support.text import printable
 
 QUIET_SECONDS = 1.0
 _REFRESH_SECONDS, _LOG_SECONDS = 0.2, 10

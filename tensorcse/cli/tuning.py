@@ -57,16 +57,14 @@ def tune(
     import gc
 
     from tensorcse.cli.progress import progress
+    from tensorcse.driver.onnx.tuning import Wishes, tune_onnx
     from tensorcse.plan.budget import Budget
-    from tensorcse.runtimes.measuring import Setting
-    from tensorcse.tuning import onnx
+    from tensorcse.targets.onnxruntime.running.measuring import Setting
 
     gc.enable()
     limit, setting = None if budget is None else Budget.parse(budget), Setting(threads, device)
-    wishes = onnx.Wishes(
-        inputs, shapes, limit, maximize, setting, seconds, cluster, save_plan, page
-    )
+    wishes = Wishes(inputs, shapes, limit, maximize, setting, seconds, cluster, save_plan, page)
     with progress(long=True) as on_step:
-        tuning = onnx.tune(source, target, wishes, on_step)
+        tuning = tune_onnx(source, target, wishes, on_step)
     output.print_result(tuning, as_json)
     output.save_page(page, source, tuning)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tensorcse.cost.learned import LearnedCost
 from tensorcse.cost.roofline import ROOFLINES, CostModel
-from tensorcse.documents import SHIPPED, Format
+from tensorcse.support.documents import SHIPPED, Format
 
 FORMAT = Format("profile", 1, "run `tensorcse calibrate` again, or delete the file")
 _CHOSEN: ContextVar[Mapping[tuple[str, str], CostModel]] = ContextVar("cost models")

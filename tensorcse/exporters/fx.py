@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from tensorcse.dialects.aten import calls
+from tensorcse.dialects.aten import calls, fake_values
 from tensorcse.dialects.aten.layouts import SEQUENCE
+from tensorcse.dialects.aten.operators import find_target
 from tensorcse.exporters.fx_captures import legalize_captures
 from tensorcse.importers.fx import RETURNS, Origin
 from tensorcse.importers.fx_types import SEVERAL, item_keys, traced_sizes
@@ -19,8 +20,6 @@ from tensorcse.ir import sizes
 from tensorcse.ir.dialect import Dialect, Permit
 from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Var
 from tensorcse.plan.coverage import CoverageError
-from tensorcse.runtimes import fake_values
-from tensorcse.runtimes.operators import find_target
 
 _VALUE_META = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import onnx
@@ -16,23 +16,24 @@ from tensorcse.importers.onnx import NOT_UTF8, OnnxOrigin, has_kernel, operator_
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import CALLEE, Atom, Binding, Body, Function, Module, Var
 from tensorcse.onnx_files.model import OnnxModel
-from tensorcse.runtimes.onnxruntime_memory.order import file_order
-from tensorcse.runtimes.onnxruntime_memory.shapes import Naming
 
 _INLINE_BYTES = 1024
 _Names = MutableMapping[Atom, str]
 
 
-def export_onnx(
-    module: Module, *, as_run_order: bool = False, naming: Naming = Naming.APART
-) -> OnnxModel:
+Order = Callable[[Sequence[Binding]], Sequence[Binding]]
+Leaders = Callable[[Function], Mapping[Atom, Atom]]
+
+
+def to_onnx(module: Module, order: Order, leaders: Leaders) -> OnnxModel:
     """The module's functions must be closed, as `simplify` leaves them.
 
-    Bindings are written in their order, which ONNX Runtime does not follow. With `as_run_order`
-    they are written so that it does, as far as it can be made to. `naming` is for the main graph.
+    Args:
+        order: In which a function's bindings are written.
+        leaders: For each value of a function that takes its size names from another, that other.
     """
     try:
-        return _Exporter(module, as_run_order).model(naming)
+        return _Exporter(module, order, leaders).model()
     except UnicodeDecodeError as error:
         raise InputError(NOT_UTF8) from error
 
@@ -57,10 +58,10 @@ class _Namer:
 
 
 class _Exporter:
-    def __init__(self, module: Module, as_run_order: bool) -> None:
+    def __init__(self, module: Module, order: Order, leaders: Leaders) -> None:
         assert isinstance(module.dialect, OnnxDialect)
         self._module, self._dialect = module, module.dialect
-        self._as_run_order = as_run_order
+        self._order, self._leaders = order, leaders
         self._origin: OnnxOrigin = module.origin
         self._source = self._origin.model.proto
         proto = copy_except(self._source, onnx.ModelProto(), ("graph", "functions"))
@@ -79,7 +80,7 @@ class _Exporter:
         self._functions: dict[Function, FunctionProto] = {}
         self._open_function: FunctionProto | None = None
 
-    def model(self, naming: Naming) -> OnnxModel:
+    def model(self) -> OnnxModel:
         main, source, proto = self._module.main, self._source.graph, self._out.proto
         graph = copy_except(source, proto.graph, _GRAPH_CONTENTS)
         graph.input.extend(param.origin for param in main.params if param.origin is not None)
@@ -97,9 +98,12 @@ class _Exporter:
         proto.functions.extend(filter(has_kernel, self._source.functions))
         results = list(interface.items())
         names: _Names = {param: param.name for param in main.params}
-        self._fill(graph, main, results, names, Annotator(main, self._new_size_name, naming))
+        self._fill(graph, main, results, names, self._annotator(main))
         self._store_constants()
         return self._out
+
+    def _annotator(self, function: Function) -> Annotator:
+        return Annotator(function, self._new_size_name, self._leaders(function))
 
     def _store_constants(self) -> None:
         """A session keeps two more copies of a subgraph's initializers, so no weight moves in."""
@@ -122,7 +126,7 @@ class _Exporter:
     ) -> None:
         """Write bindings so that each result has the name that goes with it."""
         wanted: dict[Atom, str] = {atom: name for name, atom in reversed(results)}
-        for binding in file_order(function.bindings) if self._as_run_order else function.bindings:
+        for binding in self._order(function.bindings):
             inputs = [self._name(atom, names) if atom else "" for atom in binding.operands]
             for result in binding.defines():
                 names[result] = wanted.get(result) or self._new_name(result.name or "t")
@@ -193,7 +197,7 @@ class _Exporter:
             param: self._name(atom, outer)
             for param, atom in zip(function.params[own:], captures, strict=True)
         }
-        annotator = Annotator(function, self._new_size_name)
+        annotator = self._annotator(function)
 
         def declare(
             values: Any, atoms: Sequence[Atom], declared: Sequence[Any] | None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from onnx import FunctionProto, GraphProto, TypeProto, ValueInfoProto
 
@@ -12,21 +12,17 @@ from tensorcse.exporters.onnx_messages import copy_except
 from tensorcse.ir import sizes
 from tensorcse.ir.program import Atom, Function, Var
 from tensorcse.ir.sizes import Size
-from tensorcse.runtimes.onnxruntime_memory.graph import Graph
-from tensorcse.runtimes.onnxruntime_memory.shapes import Naming, name_sharing
 
 _LONGEST_SIZE_NAME = 24
 
 
 class Annotator:
-    """Names the sizes of one graph. Two values share names only where `name_sharing` says so."""
+    """Names the sizes of one graph. A value shares names only with its leader."""
 
     def __init__(
-        self, function: Function, new_name: Callable[[str], str], naming: Naming = Naming.APART
+        self, function: Function, new_name: Callable[[str], str], leaders: Mapping[Atom, Atom]
     ) -> None:
-        graph = Graph(function.bindings, function.results)
-        self._leaders = name_sharing(graph, function.origin, naming)
-        self._new_name = new_name
+        self._leaders, self._new_name = leaders, new_name
         declared = {
             (param, size): dim.dim_param
             for param in function.params

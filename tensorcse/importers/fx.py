@@ -10,13 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 
-from tensorcse.dialects.aten import AtenDialect, calls, tables
+from tensorcse.dialects.aten import AtenDialect, calls, fake_values, tables
 from tensorcse.dialects.aten.effects import effects
+from tensorcse.dialects.aten.operators import target_name
 from tensorcse.importers.fx_types import SEVERAL, TypeReader, item_keys
 from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Module, Opaque, Slot, Var
 from tensorcse.ir.types import Type
-from tensorcse.runtimes import fake_values
-from tensorcse.runtimes.operators import target_name
 
 Runtime = Literal["inductor", "eager", "export"]
 

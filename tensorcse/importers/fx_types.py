@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorcse.dialects.aten import fake_values
 from tensorcse.dialects.aten.layouts import NUMBER, SEQUENCE, Strided, integer
 from tensorcse.ir import sizes
 from tensorcse.ir.program import Function
 from tensorcse.ir.sizes import Factor, Size, Symbol
 from tensorcse.ir.types import UNKNOWN, Type
-from tensorcse.runtimes import fake_values
 
 _FUNCTIONS: dict[str, Callable[..., Size]] = {
     "FloorDiv": sizes.floordiv,

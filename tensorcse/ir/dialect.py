@@ -11,7 +11,7 @@ from tensorcse.ir.axes import Follows, Sum
 from tensorcse.ir.constants import Array
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
-from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Var
+from tensorcse.ir.program import Atom, Attrs, Binding, Body, Var
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
 
@@ -138,10 +138,6 @@ class Dialect:
         """Emit `form` as one operator, or return None if that cannot be done."""
         return None
 
-    def rewrite(self, binding: Binding, out: Emitter) -> Atom | None:
-        """This dialect's own rules: a simpler value for a pure binding with one result."""
-        return None
-
     def follows(self, binding: Binding, axis: int) -> Follows | None:
         """How the operands follow that axis of every result, or None if it cannot be trimmed."""
         return None
@@ -153,10 +149,6 @@ class Dialect:
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         """The arithmetic of a product or convolution. Other operators are bound by memory."""
         return 0.0
-
-    def restructure(self, function: Function) -> list[str]:
-        """Rewrites that must see all users of a value. Returns the operators that it removed."""
-        return []
 
     def evaluator(self, binding: Binding) -> Callable[[Sequence[Array | None]], Array] | None:
         """A function that gives the one result exactly as the runtime does, or raises."""

@@ -46,12 +46,6 @@ def value_targets(baselines: Baselines) -> tuple[Vector, Vector]:
     return slots.astype(int), values
 
 
-def value_errors(outlook: Vector, baselines: Baselines) -> Vector:
-    """Only differences between neighbouring places decide anything."""
-    slots, values = value_targets(baselines)
-    return np.diff(outlook[slots] - values)
-
-
 def fit_value(
     network: Network, slots: Sequence[tuple[Vector, Vector]], baselines: Sequence[Baselines]
 ) -> Network:

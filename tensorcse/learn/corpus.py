@@ -12,21 +12,21 @@ import numpy as np
 
 from tensorcse.check.signature import load_feeds, require_shapes, signature_of
 from tensorcse.dialects import dialect_by_name
+from tensorcse.driver import capture
+from tensorcse.driver.onnx.optimizing import import_named
 from tensorcse.errors import InputError
 from tensorcse.ir.parser import parse
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.verify import MalformedError, verify
-from tensorcse.onnx_api import import_named
 from tensorcse.onnx_files import reading
-from tensorcse.onnx_files.targets import Input, data_inputs
-from tensorcse.onnx_planning import OnnxProblem, nominal_shapes
 from tensorcse.passes.simplify import simplify
-from tensorcse.plan import graphs
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Runtime
 from tensorcse.plan.sample import Sample
-from tensorcse.runtimes.measuring import can_measure
-from tensorcse.runtimes.onnxruntime_plans import OnnxRuntime
+from tensorcse.support.files import Input, data_inputs
+from tensorcse.targets.onnxruntime.lowering.runtime import OnnxRuntime
+from tensorcse.targets.onnxruntime.problem import OnnxProblem, nominal_shapes
+from tensorcse.targets.onnxruntime.running.measuring import can_measure
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -50,7 +50,7 @@ class Graph:
         if module.dialect.name == "onnx":
             runtime = OnnxRuntime(module)
         else:
-            runtime = import_module("tensorcse.torch_planning").runtime_for_text(module)
+            runtime = import_module("tensorcse.driver.torch.planning").runtime_for_text(module)
         return Problem(module.main, runtime, sample)
 
 
@@ -77,7 +77,7 @@ def inputs(paths: Sequence[Path]) -> list[Input]:
 
 
 def _is_text(path: Path) -> bool:
-    return path.suffix.lower() == graphs.SUFFIX
+    return path.suffix.lower() == capture.SUFFIX
 
 
 def _sample(model: Path) -> Path:
@@ -90,9 +90,9 @@ def _files(root: Path) -> Iterator[tuple[str, Path]]:
         return
     names = (path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file())
     visible = (name for name in names if not any(part.startswith(".") for part in name.parts))
-    chosen = [name for name in visible if name.suffix.lower() in (".onnx", graphs.SUFFIX)]
+    chosen = [name for name in visible if name.suffix.lower() in (".onnx", capture.SUFFIX)]
     if not chosen:
-        raise InputError(f"{root}: there is no .onnx or {graphs.SUFFIX} file in this folder")
+        raise InputError(f"{root}: there is no .onnx or {capture.SUFFIX} file in this folder")
     yield from ((name.as_posix(), root / name) for name in chosen)
 
 

@@ -12,10 +12,10 @@ from tensorcse.cost.network import Vector
 from tensorcse.errors import InputError, TensorcseError
 from tensorcse.learn import corpus
 from tensorcse.learn.training import SHARES
-from tensorcse.plan import schedules
 from tensorcse.plan.decisions import Decision, Task
 from tensorcse.plan.policies import features
 from tensorcse.plan.policies.learned import Learned
+from tensorcse.plan.schedule import proposals
 from tensorcse.plan.state import State
 
 try:
@@ -63,10 +63,10 @@ class PlanningEnv(gymnasium.Env[Observation, np.int64]):
     def _begin(self, index: int) -> tuple[Observation, dict[str, Any]]:
         start, share = self._starts[index], float(self.np_random.choice(self._shares))
         self._task = task = Task(start, share * start.peak)
-        self._openings = list(schedules.openings(start, task.goal))
+        self._openings = list(proposals.openings(start, task.goal))
         self._decision: Decision | None = None
         self._paid = 0.0
-        moves = [schedules.leading_to(s, start, task.goal).features for s in self._openings[1:]]
+        moves = [proposals.leading_to(s, start, task.goal).features for s in self._openings[1:]]
         rows = features.rows_of(moves, np.zeros(len(moves) + 1), start.peak, task.goal, task)
         return _observation(rows), {"graph": self._graphs[index].name, "share": share}
 

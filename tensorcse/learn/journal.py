@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tensorcse.documents import Format
 from tensorcse.errors import InputError
 from tensorcse.learn.baselines import Baselines
-from tensorcse.onnx_files.targets import Output, reporting
 from tensorcse.plan.policies.learned import Weights
+from tensorcse.support.documents import Format
+from tensorcse.support.files import Output, reporting
 
 FORMAT = Format("checkpoint", 1, "delete it to start again")
 LOGS = ("metrics.jsonl", "trajectories.jsonl")

@@ -13,12 +13,12 @@ from tensorcse.cost.kernels import Kernel
 from tensorcse.cost.network import Vector
 from tensorcse.cost.roofline import CostModel
 from tensorcse.learn.corpus import Graph
-from tensorcse.plan import schedules
 from tensorcse.plan.decisions import Choice, Decision, Preview, Task
 from tensorcse.plan.policies.base import Heuristic
 from tensorcse.plan.policies.features import slot_rows
 from tensorcse.plan.policies.learned import Weights
 from tensorcse.plan.problem import Problem
+from tensorcse.plan.schedule import proposals
 from tensorcse.plan.state import State
 
 _KEPT_DECISIONS = 400  # for each task; finding their options is most of the work
@@ -69,7 +69,7 @@ def best_task(problem: Problem, share: float) -> Task:
     """From the opening with which the heuristic does best."""
     start = State.initial(problem)
     tasks = (
-        Task(state, share * start.peak) for state in schedules.openings(start, share * start.peak)
+        Task(state, share * start.peak) for state in proposals.openings(start, share * start.peak)
     )
     return min(tasks, key=lambda task: Heuristic().finish(task.first()).cost)
 

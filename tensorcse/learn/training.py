@@ -12,16 +12,16 @@ import numpy as np
 
 from tensorcse.cost.network import Network
 from tensorcse.cost.roofline import CostModel
+from tensorcse.driver.run_files import profile_inputs
 from tensorcse.errors import InputError
 from tensorcse.learn import evolution, gradient
 from tensorcse.learn.baselines import Baselines, fit_value
 from tensorcse.learn.corpus import Graph
 from tensorcse.learn.journal import Checkpoint, Journal
 from tensorcse.learn.rollouts import Job, Rollouts, roll_out
-from tensorcse.onnx_files.targets import Input, Output, require_apart, require_outputs
 from tensorcse.plan.policies import features, learned
 from tensorcse.plan.policies.learned import Weights
-from tensorcse.run_files import profile_inputs
+from tensorcse.support.files import Input, Output, require_apart, require_outputs
 
 SHARES = (0.6, 0.35, 0.2, 0.1)
 """The targets that each graph is planned for, as shares of its peak."""

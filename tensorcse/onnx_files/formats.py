@@ -10,7 +10,7 @@ from onnx import ModelProto, parser
 from onnx.serialization import registry
 
 from tensorcse.errors import InputError
-from tensorcse.report.text import one_line
+from tensorcse.support.text import one_line
 
 _PARSE_ERRORS = (json_format.Error, text_format.Error, parser.ParseError, ValueError, RuntimeError)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from onnx import ModelProto, TensorProto
 from tensorcse.errors import InputError
 from tensorcse.ir.constants import Data, in_memory
 from tensorcse.onnx_files import formats, wire
+from tensorcse.onnx_files.formats import text_format_of
 from tensorcse.onnx_files.model import OnnxModel
-from tensorcse.onnx_files.staging import Stage, staging
 from tensorcse.onnx_files.tensors import LARGE_BYTES, all_tensors, raw_size, stored_tensors
+from tensorcse.support.staging import Stage, staging
 
 MAX_INLINE_BYTES = 2**31 - 1 - 2**20
 """Protobuf's limit, less room for the headers that streaming adds."""
@@ -145,3 +147,15 @@ def _counted(pieces: Iterable[bytes], on_bytes: OnBytes) -> Iterator[bytes]:
         yield piece
         total += len(piece)
         on_bytes(total)
+
+
+@contextmanager
+def runnable(model: OnnxModel, path: Path | None) -> Iterator[Path]:
+    """The model's own file where ONNX Runtime can load that, or else a temporary one."""
+    # It reads no text format, and needs a path in UTF-8.
+    if path is not None and text_format_of(path) is None and str(path).isprintable():
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="tensorcse-") as folder:
+        write(model, copy := Path(folder, "model.onnx"))
+        yield copy

@@ -6,32 +6,35 @@ from collections.abc import Callable
 
 from tensorcse.ir.constants import ConstantPool
 from tensorcse.ir.program import Module
+from tensorcse.passes.cse import Changes, MayMerge, Rewrites, cse
 from tensorcse.passes.folding import fold_weights
 from tensorcse.passes.lifting import lift
-from tensorcse.passes.sweep import Changes, MayMerge, sweep
 
-MAX_SWEEPS = 32
+MAX_ROUNDS = 32
 """Real models settle in two to four. Stopping early loses savings, never correctness."""
 
 
 def simplify(
     module: Module,
+    rewrites: Rewrites | None = None,
+    *,
     after_pass: Callable[[Module], object] = lambda _: None,
     may_merge: MayMerge | None = None,
 ) -> Changes:
     """Rewrite `module` in place, and leave every value typed and every function closed."""
     pool, changes = ConstantPool(), Changes()
+    rewrites = rewrites or Rewrites()
     lift(module)
     after_pass(module)
-    for _ in range(MAX_SWEEPS):
+    for _ in range(MAX_ROUNDS):
         before = changes.total()
-        sweep(module.main, module.dialect, pool, changes, may_merge)
+        cse(module.main, module.dialect, rewrites, pool, changes, may_merge)
         after_pass(module)
         folded = fold_weights(module, pool)
         after_pass(module)
         if not folded and changes.total() == before:
             # Last, because it hides forms that the rules above would have looked through.
-            removed = module.dialect.restructure(module.main)
+            removed = rewrites.restructure(module.main)
             after_pass(module)
             if not removed:
                 break

@@ -10,10 +10,10 @@ from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function
 from tensorcse.passes.keys import Keys
 from tensorcse.passes.lifting import rewire, snapshot
-from tensorcse.plan import schedules
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Runtime
 from tensorcse.plan.sample import Sample
+from tensorcse.plan.schedule import proposals
 from tensorcse.plan.state import State
 
 ALLOWED_BYTES, ALLOWED_SHARE = 32 << 20, 0.05
@@ -59,7 +59,7 @@ def less_sharing(state: State, target: float) -> Iterator[State]:
     for _ in range(_MAX_RECOMPUTED_VALUES):
         if state.peak <= target:
             return
-        if (option := schedules.recomputation(state, target, cheap_only=False)) is None:
+        if (option := proposals.recomputation(state, target, cheap_only=False)) is None:
             return
         yield (state := option.take(state))
 
@@ -81,7 +81,7 @@ def keep_apart(
         return None
     found = [state, *less_sharing(state, target)]
     if search:
-        found.append(schedules.search(state, target).take(state))
+        found.append(proposals.search(state, target).take(state))
     best = min(found, key=lambda s: (max(s.peak, target), s.extra_seconds))
     if best.peak > target and search:
         return before

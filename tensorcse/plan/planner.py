@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tensorcse.ir.axes import CHUNKED
-from tensorcse.plan import schedules
 from tensorcse.plan.decisions import Decision, Task
 from tensorcse.plan.moves import Move, Reserve
 from tensorcse.plan.policies.base import Heuristic, Policy
 from tensorcse.plan.problem import Problem
+from tensorcse.plan.schedule import proposals
 from tensorcse.plan.state import State
 from tensorcse.report import MemoryReport
-from tensorcse.report.text import show_bytes, show_shape
+from tensorcse.support.text import show_bytes, show_shape
 
 RUNG, _MAX_RUNGS, _LOWEST_RUNG = 0.85, 8, 30  # each target is this share of the one before
 
@@ -123,7 +123,7 @@ class Planner:
         yield from ()
 
     def openings(self, target: float) -> Iterator[State]:
-        return schedules.openings(self._initial, target)
+        return proposals.openings(self._initial, target)
 
     def outcome(self, state: State) -> Outcome:
         if state.moves not in self._outcomes:

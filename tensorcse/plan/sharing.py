@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensorcse.ir.program import Binding, Function, Module
+from tensorcse.passes.cse import MayMerge
 from tensorcse.passes.simplify import simplify
-from tensorcse.passes.sweep import MayMerge
 from tensorcse.plan.no_harm import allowance, as_run
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Runtime

@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from tensorcse.documents import Format
 from tensorcse.errors import InputError
 from tensorcse.ir.program import Atom, Function
 from tensorcse.plan.moves import Move, Schedule
 from tensorcse.plan.policies import NAMES, find_policy
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.state import State
+from tensorcse.support.documents import Format
 
 FORMAT = Format("plan", 1, "--save-plan writes one")
 AS_IT_WAS: tuple[Move, ...] = (Schedule(()),)

@@ -6,10 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from tensorcse.plan import schedules
 from tensorcse.plan.decisions import Task
 from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies.base import Heuristic
+from tensorcse.plan.schedule import proposals
 from tensorcse.plan.state import State
 
 _SLACK = 1.3
@@ -26,9 +26,9 @@ class TrainingPlanner(Planner):
         """Wide from the size that holds most bytes. The search's results scatter with its aim."""
         counts = Counter(buffer.nbytes for buffer in self._initial.ends)
         wide = _JUST_BELOW * max(counts, key=lambda nbytes: nbytes * counts[nbytes], default=0)
-        state = schedules.made_again(self._initial, wide)
+        state = proposals.made_again(self._initial, wide)
         for target in map(self.target, range(rung, rung + _RESTARTS)):
-            opening = schedules.search(state, _SLACK * target, wide=wide).take(state)
+            opening = proposals.search(state, _SLACK * target, wide=wide).take(state)
             yield Heuristic().finish(Task(opening, target).first()).state
 
     def openings(self, target: float) -> Iterator[State]:
@@ -43,5 +43,5 @@ class TrainingPlanner(Planner):
             key = slack, sum(buffer.nbytes > wide for buffer in start.ends)
             if key not in tried:
                 tried.add(key)
-                state = schedules.made_again(start, wide)
-                yield schedules.search(state, slack * target, wide=wide).take(state)
+                state = proposals.made_again(start, wide)
+                yield proposals.search(state, slack * target, wide=wide).take(state)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from tensorcse.report.text import printable, show_bytes, show_shape
+from tensorcse.support.text import printable, show_bytes, show_shape
 
 Table = tuple[str, list[str], list[list[str]]]
 """A title, the headers and the rows."""

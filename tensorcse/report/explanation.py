@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from tensorcse.report import Report
 from tensorcse.report.tables import prediction_source
-from tensorcse.report.text import printable, show_bytes, show_shapes
+from tensorcse.support.text import printable, show_bytes, show_shapes
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from html import escape
 from pathlib import Path
 
 from tensorcse.errors import InputError, TensorcseError
-from tensorcse.onnx_files.staging import staging
-from tensorcse.onnx_files.targets import Input, Output, require_outputs
 from tensorcse.report import Report, tables
 from tensorcse.report.details import Details, Table
-from tensorcse.report.text import printable
 from tensorcse.report.tuning import Tuning
+from tensorcse.support.files import Input, Output, require_outputs
+from tensorcse.support.staging import staging
+from tensorcse.support.text import printable
 
 try:
     import matplotlib

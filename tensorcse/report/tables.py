@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tabulate import SEPARATING_LINE, tabulate
 
 from tensorcse.report import MemoryReport, Report
-from tensorcse.report.text import printable, show_bytes, show_shapes
+from tensorcse.support.text import printable, show_bytes, show_shapes
 
 
 def render(report: Report) -> str:

@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from tensorcse.report import Report
 from tensorcse.report.details import Table
-from tensorcse.report.text import printable, show_bytes
+from tensorcse.support.text import printable, show_bytes
 
 _MIB = 2**20
 

@@ -7,12 +7,12 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tensorcse.driver.pipeline import count_operators
 from tensorcse.exporters.fx import export_graph
 from tensorcse.importers.fx import Runtime, import_graph
 from tensorcse.ir.program import Module
 from tensorcse.ir.verify import verify
 from tensorcse.passes.simplify import simplify
-from tensorcse.pipeline import count_operators
 from tensorcse.report import Report
 from tests.pytorch.stress_cases import _compare as compare
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from models.attention_kernels import attend
 from tensorcse.dialects.aten import axes, calls, tables
+from tensorcse.dialects.aten.fake_values import leaves
 from tensorcse.exporters.fx import export_graph
 from tensorcse.importers.fx import import_graph
 from tensorcse.importers.fx_types import traced_sizes
@@ -19,8 +20,7 @@ from tensorcse.plan.problem import Problem
 from tensorcse.plan.regions import Growth
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
-from tensorcse.runtimes.eager_memory import EagerRuntime
-from tensorcse.runtimes.fake_values import leaves
+from tensorcse.targets.torch.eager.runtime import EagerRuntime
 from tests.pytorch.harness import Wrapped
 
 aten, prims = torch.ops.aten, torch.ops.prims

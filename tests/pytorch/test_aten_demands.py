@@ -17,7 +17,7 @@ from tensorcse.plan.floods import Flood
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
-from tensorcse.runtimes.eager_memory import EagerRuntime
+from tensorcse.targets.torch.eager.runtime import EagerRuntime
 from tests.pytorch.harness import Wrapped
 from tests.pytorch.test_aten_axes import HEADS, MASK, claimed_axes, grouped_product, scaled_product
 

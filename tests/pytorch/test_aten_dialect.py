@@ -6,13 +6,13 @@ from torch.nn import functional
 
 import tensorcse
 from tensorcse.dialects.aten import AtenDialect, tables
+from tensorcse.dialects.aten.operators import find_target, read_schema
+from tensorcse.driver.pipeline import count_operators
 from tensorcse.importers.fx import import_graph
 from tensorcse.ir.parser import parse
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.verify import verify
 from tensorcse.passes.simplify import simplify
-from tensorcse.pipeline import count_operators
-from tensorcse.runtimes.operators import find_target, read_schema
 from tests.pytorch.harness import Wrapped, count, operators_left, simplified, traced
 
 

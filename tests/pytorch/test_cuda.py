@@ -9,7 +9,7 @@ import torch
 import tensorcse
 from benchmarks.yardsticks.torch_compare import peak_mib
 from models.language_model import LanguageModel
-from tensorcse.runtimes.gpu_memory import GpuMemory
+from tensorcse.targets.onnxruntime.running.gpu_memory import GpuMemory
 from tests.pytorch.test_torch_training import MIB, assert_like_eager, gradients, planned
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

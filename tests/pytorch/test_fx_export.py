@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tensorcse.dialects.aten.fake_values import share_storage
 from tensorcse.exporters.fx import export_graph, export_in_place
 from tensorcse.importers.fx import import_graph
 from tensorcse.ir.program import Binding, Slot, Var
-from tensorcse.runtimes.fake_values import share_storage
 from tests.pytorch.harness import compare, simplified, traced
 
 aten = torch.ops.aten

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from models.repeated_work import REPEATED_WORK
+from tensorcse.driver.torch.ahead_of_time import optimize_exported, optimize_graph_module
 from tensorcse.errors import InputError
-from tensorcse.torch_api import optimize_exported, optimize_graph_module
 from tests.pytorch.harness import Wrapped, compare, count
 
 DYNAMIC_BATCH = ({0: torch.export.Dim("batch")},)

@@ -12,7 +12,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.utils.checkpoint import checkpoint
 
 from models.repeated_work import REPEATED_WORK
-from tensorcse.runtimes import inductor
+from tensorcse.targets.torch.inductor import compiler
 from tests.pytorch.harness import compare, compiled, count
 
 BACKENDS = ["tensorcse_eager", "tensorcse"]
@@ -178,7 +178,7 @@ def test_caches_are_keyed_by_our_source(empty_cache, monkeypatch):
         return counters["aot_autograd"]["autograd_cache_hit"]
 
     assert [hits_after_compiling(b) for b in ("inductor", "tensorcse", "tensorcse")] == [0, 0, 1]
-    monkeypatch.setattr(inductor, "source_hash", lambda: "another version")
+    monkeypatch.setattr(compiler, "source_hash", lambda: "another version")
     assert hits_after_compiling("tensorcse") == 1
 
 

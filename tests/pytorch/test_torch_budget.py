@@ -11,8 +11,8 @@ from torch.nn import functional
 import tensorcse
 from benchmarks.yardsticks.torch_compare import peak_mib
 from models.language_model import LanguageModel
+from tensorcse.driver.torch.planning import TorchPlanning
 from tensorcse.errors import InputError
-from tensorcse.torch_planning import TorchPlanning
 from tests.pytorch.harness import Wrapped, compiled
 
 BACKENDS = ["tensorcse_eager", "tensorcse"]

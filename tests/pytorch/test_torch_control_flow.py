@@ -3,7 +3,7 @@ import torch
 from torch._higher_order_ops.scan import scan
 from torch.nn.attention.flex_attention import flex_attention
 
-from tensorcse.torch_api import optimize_exported
+from tensorcse.driver.torch.ahead_of_time import optimize_exported
 from tests.pytorch.harness import Wrapped, compare, compiled, count
 
 

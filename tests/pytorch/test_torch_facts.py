@@ -7,7 +7,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 from tensorcse.dialects.aten import tables
-from tensorcse.runtimes.operators import find_target, read_schema
+from tensorcse.dialects.aten.operators import find_target, read_schema
 from tests.pytorch.harness import Wrapped, traced
 
 aten = torch.ops.aten

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch._inductor import compile_fx, config
 
-from tensorcse.runtimes import inductor, partitioning
+from tensorcse.targets.torch.inductor import compiler
+from tensorcse.targets.torch.training import partitioning
 from tests.pytorch.harness import compiled
 
 BACKENDS = ["tensorcse_eager", "tensorcse"]
@@ -28,7 +29,9 @@ def fail(*_, **__):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("place", ["tensorcse.pipeline.simplify", f"{partitioning.__name__}.split"])
+@pytest.mark.parametrize(
+    "place", ["tensorcse.driver.pipeline.simplify", f"{partitioning.__name__}.split"]
+)
 def test_the_graph_is_compiled_without_us(backend, place, monkeypatch):
     monkeypatch.setattr(place, fail)
     function, reports = compiled(loss, backend, options={"memory_budget": "90%"})
@@ -80,7 +83,7 @@ def test_a_rewrite_that_is_never_called_is_reported(monkeypatch):
 
 
 def test_a_scheduler_pass_that_is_never_called_is_reported(monkeypatch):
-    monkeypatch.setattr(inductor._Scheduling, "__call__", lambda self, nodes: nodes)
+    monkeypatch.setattr(compiler._Scheduling, "__call__", lambda self, nodes: nodes)
     options = {"memory_budget": "50%", "fx_graph_cache": False}
     with pytest.warns(UserWarning, match="did not call the hook '_pre_fusion_custom_pass'"):
         compiled(loss, "tensorcse", options=options)[0](torch.randn(256, 4))

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from benchmarks.yardsticks.torch_compare import peak_mib
 from models.language_model import LanguageModel
-from tensorcse.runtimes.torch_allocations import Profiler
+from tensorcse.targets.torch.allocations import Profiler
 from tests.pytorch.harness import compiled
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcse")

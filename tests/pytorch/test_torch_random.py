@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tensorcse.exporters.fx import export_graph, export_in_place
-from tensorcse.runtimes.exported import with_graph
+from tensorcse.targets.torch.exported import with_graph
 from tests.pytorch.harness import Wrapped, compare, compiled, simplified, traced
 from tests.pytorch.random_programs import random_program
 

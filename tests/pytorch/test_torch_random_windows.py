@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from tensorcse.dialects.aten import pieces
+from tensorcse.driver.calibration.torch_timing import Compiled
 from tensorcse.plan import floods
 from tensorcse.plan.coverage import CoverageError, require_cover
 from tensorcse.plan.moves import Chunk
 from tensorcse.plan.state import State
-from tensorcse.probes.torch_timing import Compiled
+from tensorcse.targets.torch import pieces
 from tests.pytorch.harness import Wrapped, compiled
 from tests.pytorch.test_torch_random import seeds
 

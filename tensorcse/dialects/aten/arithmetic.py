@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from tensorcse.dialects.aten import calls, tables
+from tensorcse.dialects.aten.operators import Schema
 from tensorcse.ir.program import Atom, Binding
-from tensorcse.runtimes.operators import Schema
 
 _PER_ELEMENT = {"aten._fused_rms_norm": 4.0, "aten._fused_rms_norm_backward": 9.0}
 _LEFT_FACTOR_FIRST = (

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 
 from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.dialects.aten.operators import Schema
 from tensorcse.ir.axes import REGROUPED, Follow, Follows, through_broadcast
 from tensorcse.ir.program import Binding, Slot
 from tensorcse.ir.types import Shape
-from tensorcse.runtimes.operators import Schema
 
 Found = dict[int, Follow | None] | None
 """By the index of an operand; those that are left out are read whole."""

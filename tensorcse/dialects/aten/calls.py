@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tensorcse.dialects.aten.operators import Schema, read_schema
 from tensorcse.ir.program import Atom, Binding, Opaque, Slot
-from tensorcse.runtimes.operators import Schema, read_schema
 
 TARGET = "fx_target"
 """The attribute, method or function that a node names, where its operator does not."""

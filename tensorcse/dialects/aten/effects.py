@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tensorcse.dialects.aten import calls, tables
 from tensorcse.dialects.aten.layouts import NUMBER, SEQUENCE
+from tensorcse.dialects.aten.operators import Schema
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import BOUNDARY, Atom, Binding
-from tensorcse.runtimes.operators import Schema
 
 _ARITHMETIC = ("operator.", "math.", "torch.sym_", "torch._sym_")
 _MATHEMATICAL = frozenset({"pointwise", "reduction", "view_copy"})

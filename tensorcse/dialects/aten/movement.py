@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.dialects.aten.operators import Schema
 from tensorcse.ir import sizes
 from tensorcse.ir.dialect import Emitter
 from tensorcse.ir.forms import Cast, Concat, Expand, Form, Identity, Reshape, Slice, Transpose
 from tensorcse.ir.program import Atom, Binding, Opaque, Slot
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Shape, Type, static
-from tensorcse.runtimes.operators import Schema
 
 _PRIMS_CAST = "prims.convert_element_type.default"
 _RESHAPES = ("aten.view.default", "aten._unsafe_view.default", "aten.unsqueeze.default")

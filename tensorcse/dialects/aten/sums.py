@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.axes import SCALED_MULTIPLE, Call, has_plain_scales, may_split_groups
+from tensorcse.dialects.aten.operators import Schema
 from tensorcse.ir.axes import Follow, Sum
 from tensorcse.ir.program import Binding, Slot
-from tensorcse.runtimes.operators import Schema
 
 
 def sums(binding: Binding, schema: Schema) -> Iterator[Sum]:

@@ -1,6 +1,6 @@
 """What schemas and tags leave out or get wrong. Names stand for all overloads of an operator."""
 
-from tensorcse.runtimes.operators import Schema
+from tensorcse.dialects.aten.operators import Schema
 
 
 def names(prefix: str, words: str) -> frozenset[str]:

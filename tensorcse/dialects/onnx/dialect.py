@@ -6,16 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from tensorcse.dialects.onnx import (
-    axes,
-    batch_axes,
-    evaluation,
-    forms,
-    inference,
-    operators,
-    rewrites,
-    splits,
-)
+from tensorcse.dialects.onnx import axes, evaluation, forms, inference, operators
 from tensorcse.dialects.onnx.node import NO_ANSWER, Node, elements
 from tensorcse.ir.axes import Follows
 from tensorcse.ir.constants import Array, Const
@@ -184,12 +175,6 @@ class OnnxDialect(Dialect):
     def build(self, form: Form, out: Emitter) -> Atom | None:
         return forms.build(form, out, self.opset)
 
-    def rewrite(self, binding: Binding, out: Emitter) -> Atom | None:
-        try:
-            return rewrites.rewrite(self.node(binding, out.facts), out)
-        except NO_ANSWER:
-            return None
-
     def follows(self, binding: Binding, axis: int) -> Follows | None:
         rule = axes.RULES.get(binding.op)
         if rule is None or self.opset < axes.OLDEST_OPSET or binding.results[0] is None:
@@ -201,13 +186,6 @@ class OnnxDialect(Dialect):
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         return axes.flops(binding, shape)
-
-    def restructure(self, function: Function) -> list[str]:
-        if not self.knows("Split"):
-            return []
-        return batch_axes.remove_regrouping(function, self.opset) or splits.join_slices(
-            function, lambda binding: self.form(binding, Facts()), self.opset
-        )
 
     def evaluator(self, binding: Binding) -> Callable[[Sequence[Array | None]], Array] | None:
         return evaluation.evaluator(self.node(binding, Facts()))

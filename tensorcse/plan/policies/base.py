@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorcse.errors import InputError
 from tensorcse.ir.program import Binding
-from tensorcse.passes.sweep import MayMerge
+from tensorcse.passes.cse import MayMerge
 from tensorcse.plan.decisions import Choice, Decision
 from tensorcse.plan.options import Features
 from tensorcse.plan.sample import Sample

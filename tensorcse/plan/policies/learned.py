@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tensorcse.cost.network import Network, Vector
-from tensorcse.documents import SHIPPED, Format
 from tensorcse.plan.decisions import Choice, Decision, Task
 from tensorcse.plan.policies import features
 from tensorcse.plan.policies.base import Policy
+from tensorcse.support.documents import SHIPPED, Format
 
 FORMAT = Format("policy", 1, "`tensorcse train` writes one")
 SHIPPED_POLICY = SHIPPED / "policy.json"

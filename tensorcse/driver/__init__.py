@@ -1,0 +1,1 @@
+"""Import, simplify, plan, lower and measure, and the searches that repeat those steps."""

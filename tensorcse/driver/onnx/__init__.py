@@ -1,0 +1,1 @@
+"""The driver as the command line and `optimize` use it on an ONNX model."""

@@ -1,0 +1,1 @@
+"""The driver as `torch.compile`, `optimize` and `tune` use it on a PyTorch program."""

@@ -1,0 +1,1 @@
+"""Reordering and rematerialization: which kernel runs when, and how often."""

@@ -1,0 +1,42 @@
+"""The search for a schedule within a budget: greedy reordering and rematerialization."""
+
+from tensorcse.plan.schedule.dag import Dag, peak
+from tensorcse.plan.schedule.greedy import descend
+from tensorcse.plan.schedule.tidy import drop_repeats, restore_order
+from tensorcse.plan.schedule.timeline import Timeline, footprint
+
+QUICK, THOROUGH = 150, 2_000
+"""The work for each node, in the timeline's steps. A core does about two million a second."""
+
+
+def search(dag: Dag, budget: int, work_per_node: int = THOROUGH) -> list[int]:
+    """A cheap schedule whose peak is within the budget, or else the leanest found.
+
+    A node that appears again is recomputed. The result is never worse than the baseline order,
+    and depends on the arguments alone.
+    """
+    baseline = list(range(len(dag.size)))
+    if not baseline or (before := peak(dag, baseline)) <= (goal := max(budget, _least_peak(dag))):
+        return baseline
+    work = work_per_node * len(baseline)
+    timeline = Timeline(dag, descend(Timeline(dag, baseline), goal, work))
+    drop_repeats(timeline, max(goal, timeline.peak()))
+    return timeline.schedule() if timeline.peak() < before else baseline
+
+
+def tidied(dag: Dag, schedule: list[int], budget: int) -> list[int]:
+    """Without the disorder that neither its peak nor the budget needs."""
+    timeline = Timeline(dag, schedule)
+    limit = max(budget, timeline.peak())
+    restore_order(timeline, limit, QUICK * len(dag.size))
+    drop_repeats(timeline, limit)
+    return timeline.schedule()
+
+
+def _least_peak(dag: Dag) -> int:
+    """A bound that no schedule beats: one node with its inputs, or all the kept results."""
+    one_node = max(
+        footprint(dag, node) + sum(dag.size[operand] for operand in set(inputs))
+        for node, inputs in enumerate(dag.inputs)
+    )
+    return max(one_node, sum(dag.size[node] for node in dag.kept))

@@ -1,0 +1,1 @@
+"""Plumbing: stored documents, atomic files, executors, and PyTorch's private names."""

@@ -1,0 +1,1 @@
+"""A default session of ONNX Runtime."""

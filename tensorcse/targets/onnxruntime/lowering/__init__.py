@@ -1,0 +1,1 @@
+"""A plan as ONNX nodes that a default session cannot undo."""

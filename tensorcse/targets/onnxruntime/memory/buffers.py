@@ -1,0 +1,166 @@
+"""The runtime's allocation plan: which values share a buffer, and when each buffer is freed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorcse.ir.axes import CHUNKED, Region
+from tensorcse.ir.program import Atom, Binding, Function, Var
+from tensorcse.plan.runtime import Holding, Usage
+from tensorcse.plan.sample import Sample
+from tensorcse.targets.onnxruntime.memory.arena import Block
+from tensorcse.targets.onnxruntime.memory.kernels import temporaries
+
+Look = Callable[[Atom], Hashable]
+"""Equal for two values whose shapes the runtime sees are equal; None where it cannot tell."""
+
+_TRACED_TRIPS = 3
+"""Later trips of a loop find the chunks that these left, and add only their pieces."""
+_PLAIN = Usage()
+
+
+@dataclass(eq=False, slots=True)
+class _Buffer:
+    block: Block
+    look: Hashable
+    last_step: int
+
+
+@dataclass
+class Tracer:
+    """Attributes:
+
+    plain_trace: The allocations of a subgraph, which has not been planned.
+    in_sequences: Whether a loop lists its pieces, or else appends each to a copy of the others.
+    """
+
+    usages: Mapping[Binding, Usage]
+    sample: Sample
+    look: Look
+    plain_trace: Callable[[Function], list[Block]]
+    in_sequences: bool
+
+    def trace(self, bindings: Sequence[Binding], results: Sequence[Atom]) -> list[Block]:
+        return self._trace(bindings, results, None)
+
+    def _trace(
+        self, bindings: Sequence[Binding], results: Sequence[Atom], region: Region | None
+    ) -> list[Block]:
+        share = 1.0 if region is None else region.share
+        born, dying = self._assign(bindings, results, region)
+        trace: list[Block] = []
+        for step, binding in enumerate(bindings):
+            if binding.op == CHUNKED:
+                trace += self._loop(binding.origin, born[step])
+            else:
+                for body in binding.bodies:
+                    trace += self.plain_trace(body.function)
+                trace += self._kernel(binding, born[step], share)
+            trace += dying[step]
+        return trace + dying[len(bindings)]
+
+    def _kernel(self, binding: Binding, results: list[Block], share: float) -> list[Block]:
+        workspace = int(self.usages.get(binding, _PLAIN).workspace * share)
+        if not workspace:
+            return results
+        tensors = temporaries(binding, workspace, self.sample)
+        whole = sum(map(self.sample.nbytes, tensors))
+        scratch = [Block(workspace * self.sample.nbytes(t) // whole, like=t) for t in tensors]
+        if binding.op == "Where":
+            return [*scratch, *results, *scratch]
+        return [*results, *scratch, *scratch]
+
+    def _last_reads(self, bindings: Sequence[Binding], results: Sequence[Atom]) -> dict[Atom, int]:
+        last = dict.fromkeys(results, len(bindings))
+        for step in reversed(range(len(bindings))):
+            binding, read = bindings[step], step
+            if self.usages.get(binding, _PLAIN).holding is Holding.FUSED:
+                read = max((last.get(result, step) for result in binding.defines()), default=step)
+            for atom in binding.uses():
+                if last.get(atom, -1) < read:
+                    last[atom] = read
+        return last
+
+    def _assign(
+        self, bindings: Sequence[Binding], results: Sequence[Atom], region: Region | None
+    ) -> tuple[Mapping[int, list[Block]], Mapping[int, list[Block]]]:
+        """The blocks that each step allocates, and those that it frees."""
+        last, outputs = self._last_reads(bindings, results), set(results)
+        share = 1.0 if region is None else region.share
+        buffer_of: dict[Atom | None, _Buffer] = {}
+        born: defaultdict[int, list[Block]] = defaultdict(list)
+        ending: defaultdict[int, list[_Buffer]] = defaultdict(list)
+        idle: defaultdict[Hashable, list[_Buffer]] = defaultdict(list)
+        buffers: list[_Buffer] = []
+        for step, binding in enumerate(bindings):
+            holding, base, _ = self.usages.get(binding, _PLAIN)
+            for result in binding.defines() if holding in (Holding.OWN, Holding.VIEW) else ():
+                look = None if region else self.look(result)
+                operand = None if base is None else binding.operands[base]
+                buffer = buffer_of.get(operand)
+                if result in outputs:
+                    buffer = look = None
+                elif holding is Holding.VIEW:
+                    if buffer is None:
+                        continue
+                elif not (buffer and buffer.last_step == step and self._fits(binding, region)):
+                    buffer = idle[look].pop() if look is not None and idle[look] else None
+                if buffer is None:
+                    nbytes = int(self.sample.nbytes(result) * share)
+                    block = Block(nbytes, region is None and result not in outputs, result)
+                    buffers.append(buffer := _Buffer(block, look, -1))
+                    born[step].append(block)
+                buffer_of[result] = buffer
+                if buffer.last_step < (end := last.get(result, step)):
+                    buffer.last_step = end
+                    ending[end].append(buffer)
+            for buffer in ending.pop(step, ()):
+                if buffer.last_step == step and buffer.look is not None:
+                    idle[buffer.look].append(buffer)
+        dying: defaultdict[int, list[Block]] = defaultdict(list)
+        for buffer in buffers:
+            dying[buffer.last_step].append(buffer.block)
+        return born, dying
+
+    def _fits(self, binding: Binding, region: Region | None) -> bool:
+        """Whether the runtime sees that the result can take its base's place."""
+        if region is not None or binding.op == "Add":  # a blocked sum needs no annotation
+            return True
+        look = self.look(binding.defines()[0])
+        return look is not None and look == self.look(next(binding.uses()))
+
+    def _loop(self, region: Region, joined: list[Block]) -> list[Block]:
+        """Each trip slices the inputs, runs the members, and adds a copy of its piece to a list."""
+        cut = [atom for atom, how in region.inputs() if how is not None]
+        body = self._trace(_with_slices(region, cut), [region.output], region)
+        *computing, computed = body
+        piece = self.sample.nbytes(region.output) * region.piece // max(region.length, 1)
+        trace: list[Block] = []
+        if not self.in_sequences:
+            whole, earlier = self.sample.nbytes(region.output), list[Block]()
+            for trip in range(1, region.trips + 1):
+                longer = Block(min(whole, trip * piece))
+                traced = trip <= _TRACED_TRIPS or trip == region.trips
+                trace += [*computing, longer, computed] if traced else [longer]
+                trace += earlier
+                earlier = [longer]
+            return [*trace, *joined, *earlier]
+        pieces = [Block(piece) for _ in range(region.trips)]
+        for kept in pieces[:_TRACED_TRIPS]:
+            trace += (*computing, kept, computed)
+        return [*trace, *pieces[_TRACED_TRIPS:], *joined, *pieces]
+
+
+def _with_slices(region: Region, cut: Sequence[Atom]) -> list[Binding]:
+    """The members, with a stand-in that makes each cut input just before its first reader."""
+    waiting = {atom for atom in cut if isinstance(atom, Var)}
+    bindings = []
+    for member in region.members:
+        for atom in member.uses():
+            if isinstance(atom, Var) and atom in waiting:
+                waiting.remove(atom)
+                bindings.append(Binding("Slice", (), [atom]))
+        bindings.append(member)
+    return bindings

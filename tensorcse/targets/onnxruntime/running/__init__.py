@@ -1,0 +1,1 @@
+"""Running and measuring models, in a child process."""

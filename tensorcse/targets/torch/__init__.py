@@ -1,0 +1,1 @@
+"""PyTorch: its own kernels, and Inductor."""

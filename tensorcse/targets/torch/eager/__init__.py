@@ -1,0 +1,1 @@
+"""PyTorch's own kernels, one operator at a time."""
