@@ -17,7 +17,7 @@ from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.facts import Facts
 from tensorcse.onnx_files import reading
-from tensorcse.plan.passages import _through
+from tensorcse.plan.regions.slicing import _through
 from tests.test_onnx_round_trip import parse
 
 NEWEST = onnx.defs.onnx_opset_version()

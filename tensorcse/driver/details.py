@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from tensorcse.driver.pipeline import Merges
-from tensorcse.ir.axes import CHUNKED, members_of
 from tensorcse.ir.constants import ConstantPool
 from tensorcse.ir.dialect import Dialect, Permit, permits
 from tensorcse.ir.program import Binding, Function
@@ -46,8 +45,9 @@ def details(
     return Details(_timeline(before), _timeline(after), decisions)
 
 
-def _last(binding: Binding) -> Binding:
-    return members_of(binding)[-1]
+def _members(state: State, binding: Binding) -> list[Binding]:
+    region = state.steps[binding].region
+    return [*region.members] if region else [binding]
 
 
 def _timeline(state: State) -> Timeline:
@@ -56,20 +56,20 @@ def _timeline(state: State) -> Timeline:
     if not slots:
         return Timeline([], [], "", [])
     peak, running = max(slots, key=lambda pair: state.live[pair[0]])
-    tensors = []
+    tensors, at_peak = [], label(_members(state, running)[-1])
     for buffer in state.alive_at(peak):
-        maker, value = _last(state.slots[buffer.start] or running), buffer.value
+        maker, value = _members(state, state.slots[buffer.start] or running)[-1], buffer.value
         shape = problem.sample.shape(value)
         tensors.append(
             LiveTensor(value.name or maker.op, label(maker), maker.op, shape, buffer.nbytes)
         )
     if (rest := int(state.live[peak]) - sum(tensor.nbytes for tensor in tensors)) > 0:
-        kind = "(pieces)" if running.op == CHUNKED else "(workspace)"
-        tensors.append(LiveTensor("", label(_last(running)), kind, (), rest))
+        kind = "(pieces)" if state.steps[running].region else "(workspace)"
+        tensors.append(LiveTensor("", at_peak, kind, (), rest))
     return Timeline(
         list(accumulate(1e3 * problem.timing.in_place(state, binding) for _, binding in slots)),
         [int(state.live[slot]) for slot, _ in slots],
-        label(_last(running)),
+        at_peak,
         sorted(tensors, key=lambda tensor: -tensor.nbytes)[:_AT_PEAK],
     )
 
@@ -78,12 +78,11 @@ def _planned(state: State) -> Iterator[Decided]:
     label, nbytes = state.problem.dialect.label, state.problem.sample.nbytes
     again: Counter[Binding] = Counter()
     for binding in filter(None, state.slots):
-        members = members_of(binding)
-        if binding.op == CHUNKED:
-            region = binding.origin
+        members = _members(state, binding)
+        if region := state.steps[binding].region:
             reason = (
                 f"{len(members)} operators from {label(members[0])}, "
-                f"in {region.trips} pieces along axis {region.axis}"
+                f"in {region.tiling.trips} pieces along axis {region.axis}"
             )
             yield Decided("chunked", label(members[-1]), members[-1].op, reason)
         for member in members:

@@ -12,7 +12,7 @@ from tensorcse.cost import fitting
 from tensorcse.cost.learned import LearnedCost
 from tensorcse.cost.roofline import Roofline
 from tensorcse.driver.budget import NOISE_SHARE, BudgetSearch
-from tensorcse.ir.axes import CHUNKED
+from tensorcse.ir.regions import CHUNKED
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.plan.budget import Budget
 from tensorcse.plan.moves import Move

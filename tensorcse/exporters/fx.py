@@ -19,7 +19,7 @@ from tensorcse.importers.fx_types import SEVERAL, item_keys, traced_sizes
 from tensorcse.ir import sizes
 from tensorcse.ir.dialect import Dialect, Permit
 from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Var
-from tensorcse.plan.coverage import CoverageError
+from tensorcse.ir.regions import CoverageError
 
 _VALUE_META = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals")
 

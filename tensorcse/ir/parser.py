@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorcse.errors import InputError
 from tensorcse.ir import sizes
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.constants import NUMPY_DTYPES, Const, in_memory
 from tensorcse.ir.dialect import Dialect
 from tensorcse.ir.program import Atom, Binding, Body, Function, Module, Opaque, Slot, Var
+from tensorcse.ir.regions import CHUNKED, Region
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.syntax import Token, error, label, pack, quote, tokenize
 from tensorcse.ir.types import Type, static
@@ -206,6 +209,8 @@ class _ValueParser(_Cursor):
             return self._constant()
         if kind == "string":
             return self._expect(kind).text
+        if self._accept("size"):
+            return self._argument(self._size)
         if self._accept("slot"):
             return Slot(self._argument(self._integer))
         if self._accept("opaque"):
@@ -314,7 +319,17 @@ class _Parser(_ValueParser):
         var = Var(name=self._expect("%").text)
         if self._accept(":"):
             var.type = self._type()
+        if self._peek() == "word":
+            var.cut = self._cut()
         return var
+
+    def _cut(self) -> Cut:
+        match self._expect("word").text, self._list("(", self._size, ")"):
+            case "cut", (int(axis),):
+                return Cut(axis)
+            case "cut", (int(axis), int(rows), int(per), outer) if min(rows, per) > 0:
+                return Cut(axis, Fraction(rows, per), outer)
+        raise self._error("expected cut(axis) or cut(axis, rows, per, runs)")
 
     def _binding(self) -> Binding:
         if self._peek() in ("}", "end"):
@@ -334,7 +349,9 @@ class _Parser(_ValueParser):
                 bodies.append(self._body())
             else:
                 self._attribute(attrs)
-        binding = Binding(op, tuple(operands), results, attrs, bodies)
+        binding = (Region if op == CHUNKED else Binding)(
+            op, tuple(operands), results, attrs, bodies
+        )
         for var in binding.defines():
             self._define(self._variables, "%", var.name, var)
         return binding

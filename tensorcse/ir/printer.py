@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from tensorcse.ir import sizes
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.constants import Const
 from tensorcse.ir.dialect import Permit, permits
 from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Module, Opaque, Slot, Var
@@ -117,9 +118,13 @@ class _Printer:
         return label("@", self._functions(body.function)) + (captures and f"[{captures}]")
 
     def _declare(self, var: Var | None) -> str:
-        if var is None or not self._types or var.type == UNKNOWN:
-            return self._atom(var)
-        return f"{self._atom(var)}: {self._type(var.type)}"
+        text = self._atom(var)
+        if var is not None and self._types and var.type != UNKNOWN:
+            text += f": {self._type(var.type)}"
+        if var is not None and (cut := var.cut):
+            scale = () if cut == Cut(cut.axis) else (*cut.scale.as_integer_ratio(), cut.outer)
+            text += f" cut({self._sizes([cut.axis, *scale])})"
+        return text
 
     def _atoms(self, atoms: Iterable[Atom]) -> str:
         return ", ".join(map(self._atom, atoms))
@@ -174,6 +179,8 @@ class _Printer:
             return f"({', '.join(map(self._value, value))}{',' * (len(value) == 1)})"
         if isinstance(value, Const):
             return self._atom(value)
+        if isinstance(value, sizes.Expr):
+            return f"size({self._sizes([value])})"
         if isinstance(value, Slot):
             return f"slot({value.index})"
         if isinstance(value, Opaque):

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.constants import Const
 from tensorcse.ir.types import UNKNOWN, Type
 
@@ -19,11 +20,15 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Var:
-    """A value that is defined once, as a parameter or as the result of a binding."""
+    """A value that is defined once, as a parameter or as the result of a binding.
+
+    In the body of a region, a value with a `cut` is one piece, and `type` is that of the whole.
+    """
 
     type: Type = UNKNOWN
     name: str = ""
     origin: Any = None
+    cut: Cut | None = None
 
 
 Atom: TypeAlias = Var | Const
@@ -45,7 +50,7 @@ class Slot:
 
 
 Attrs: TypeAlias = Mapping[str, Any]
-"""Values are None, bool, int, float, str, Const, Opaque, Slot, or tuples of them."""
+"""Values are None, bool, int, float, str, a size, Const, Opaque, Slot, or tuples of them."""
 
 
 @dataclass(eq=False, slots=True)

@@ -9,6 +9,7 @@
 7. Operands, results and parameters are tuples and lists of the right kind of value.
 8. Types are well formed, and a constant's data fills its type.
 9. Attributes hold only the values that `Attrs` lists, and a slot names an operand.
+10. A region fits its body, and its pieces make up each of its results.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ import numpy as np
 from tensorcse.ir import sizes
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import CALLEE, Attrs, Binding, Body, Function, Module, Opaque, Slot, Var
+from tensorcse.ir.regions import Region
 from tensorcse.ir.types import Type
 
 
@@ -98,6 +100,8 @@ class _Verifier:
             else:
                 self.closed(body.function)
         self._define(binding.defines())
+        if isinstance(binding, Region):
+            self._require(not (fault := binding.fault()), 10, f"the region {fault}")
 
     def _fit(self, binding: Binding, body: Body) -> None:
         function, captures = body.function, body.captures or ()
@@ -157,7 +161,7 @@ class _Verifier:
         elif isinstance(value, Opaque):
             self._require(_hashable(value.text), 9, "the text of {} cannot be hashed", name)
         else:  # exact types, because keys tell 1 from np.int64(1)
-            plain = value is None or type(value) in (bool, int, float, str)
+            plain = value is None or type(value) in (bool, int, float, str, sizes.Expr)
             self._require(plain, 9, f"{{}} holds a {type(value).__name__}", name)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorcse.plan import options
+from tensorcse.plan.moves import Move
 from tensorcse.plan.options import Option, first_crowded
 from tensorcse.plan.state import State
 
@@ -89,8 +89,10 @@ class Decision:
     @cached_property
     def options(self) -> list[Option]:
         # Regions that reach the end of the program are costly to find, and rarely appear late.
-        to_the_end = self.rounds.bit_count() == 1
-        return list(options.chunkings(self.state, self.slot, self.target, to_the_end=to_the_end))
+        thorough, place = self.rounds.bit_count() == 1, (self.state, self.slot, self.target)
+        return [
+            o for kind in Move.__subclasses__() for o in kind.options(*place, thorough=thorough)
+        ]
 
     @property
     def choices(self) -> list[Choice]:

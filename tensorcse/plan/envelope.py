@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from tensorcse.ir import sizes
-from tensorcse.ir.axes import CHUNKED, Region
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom
+from tensorcse.ir.regions import Tiled
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Shape
 from tensorcse.plan.runtime import Holding
@@ -23,7 +24,9 @@ Formula = dict[Shape, float]
 SLACK = 1.01
 
 
-def envelope(state: State, need: int, piece: Callable[[Region, Atom], Shape]) -> list[Formula]:
+def envelope(
+    state: State, need: int, piece: Callable[[Tiled, Atom, Cut | None], Shape]
+) -> list[Formula]:
     """A few formulas, whose largest is the need at other sizes. At the sample that is `need`.
 
     Each step has a formula of its own. Those of two steps become one where the larger of each
@@ -47,11 +50,10 @@ def envelope(state: State, need: int, piece: Callable[[Region, Atom], Shape]) ->
     for slot, binding in enumerate(state.slots):
         if binding is None or (rest := state.live[slot] - held[slot]) == 0:
             continue
-        if binding.op == CHUNKED and rest > 0:
-            region = binding.origin
+        if (region := state.steps[binding].region) and rest > 0:
             owners = (m for m in region.members if state.steps[m].usage.holding is Holding.OWN)
             made = (var for member in owners for var in member.defines())
-            add(slot, slot, (piece(region, var) for var in made), rest)
+            add(slot, slot, (piece(region, var, region.cuts.get(var)) for var in made), rest)
         else:
             add(slot, slot, map(_shape, binding.defines()), rest)
     if not spans:

@@ -3,68 +3,97 @@
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from functools import partial
 
 from tensorcse.errors import InputError
-from tensorcse.ir.axes import Region
 from tensorcse.ir.program import Atom, Binding, Var
 from tensorcse.passes.lifting import rewire
+from tensorcse.plan.options import Option
 from tensorcse.plan.problem import Step
-from tensorcse.plan.regions import Growth
+from tensorcse.plan.regions.candidate import Candidate
+from tensorcse.plan.regions.finder import Finder
+from tensorcse.plan.regions.footprint import chunked
+from tensorcse.plan.regions.proposals import proposals
 from tensorcse.plan.runtime import Holding
 from tensorcse.plan.state import State
 
 _MISFIT = "the plan does not fit this model"
 
 
+class Move(ABC):
+    """Each subclass is a frozen dataclass of numbers and labels, which stored plans hold."""
+
+    reorders = False
+
+    @abstractmethod
+    def apply(self, state: State) -> State:
+        """It may change `state`. Raises InputError where it does not fit."""
+
+    @staticmethod
+    def options(state: State, slot: int, target: float, *, thorough: bool) -> Iterable[Option]:
+        """The moves of this kind that a policy may choose at a crowded slot."""
+        return ()
+
+
 @dataclass(frozen=True)
-class Chunk:
-    """Compute the last of `members` in pieces of `piece` rows along `axis`."""
+class Chunk(Move):
+    """Run `members` as a region, in pieces of `piece` rows.
+
+    The rows are along `axis` of one of their values, which `seed` counts back from the last.
+    """
 
     members: tuple[str, ...]
     axis: int
     piece: int
-    reorders = False
+    seed: int = 0
 
     @staticmethod
-    def of(region: Region, state: State) -> Chunk:
-        labels = tuple(state.steps[member].label for member in region.members)
-        return Chunk(labels, region.axis, region.piece)
+    def options(state: State, slot: int, target: float, *, thorough: bool) -> Iterable[Option]:
+        found = proposals(state, slot, target, to_the_end=thorough)
+        return (Option(features, partial(apply_region, region=each)) for features, each in found)
 
     def apply(self, state: State) -> State:
-        labelled = (b for b in state.slots if b and state.steps[b].label in self.members[-1:])
-        last = next(labelled, None)
-        results = last.defines() if last else []
-        if len(results) != 1 or not 0 <= self.axis < len(results[0].type.shape or ()):
+        region = self._find(state)
+        if region is None or len(region.members) != len(self.members):
             raise InputError(_MISFIT)
-        if not state.problem.sample.shape(results[0])[self.axis]:
+        if self.piece < 1 or self.piece % region.tiling.alignment:
+            raise InputError(_MISFIT)
+        return apply_region(state, region.in_pieces_of(self.piece))
+
+    def _find(self, state: State) -> Candidate | None:
+        labelled = {state.steps[b].label: b for b in state.slots if b is not None}
+        listed = (labelled[label] for label in self.members if label in labelled)
+        values = [var for binding in listed for var in binding.defines()][::-1]
+        if self.seed >= len(values) or self.axis >= len(values[self.seed].type.shape or ()):
+            return None
+        if not state.problem.sample.shape(values[self.seed])[self.axis]:
             raise InputError("the plan does not fit: it cuts an empty axis")
-        growth = Growth(state, results[0], self.axis, set(self.members))
-        if len(self.members) not in [count for count, _ in growth]:
-            raise InputError(_MISFIT)
-        region = replace(growth.region(len(self.members)), piece=self.piece)
-        if self.piece < 1 or self.piece % region.alignment or not is_anchored(region):
-            raise InputError(_MISFIT)
-        return apply_region(state, region)
+        finder = partial(Finder, state, values[self.seed], self.axis, set(self.members))
+        for stop in (first := finder()).upstream():
+            if stop.members == len(self.members):
+                return first.from_stop(stop)
+        return finder().all_around()
 
 
-def is_anchored(region: Region) -> bool:
-    """Its length has to be read from one of the values that it slices."""
-    return any(cut is not None for _, cut in region.inputs())
-
-
-def apply_region(state: State, region: Region) -> State:
-    state.moves += (Chunk.of(region, state),)
-    state.extra_seconds += state.problem.timing.chunking(state, region)
-    state.chunk(region, state.footprint(region))
-    return state
+def apply_region(state: State, region: Candidate) -> State:
+    labels = tuple(state.steps[member].label for member in region.members)
+    seed = [var for member in region.members for var in member.defines()][::-1].index(region.seed)
+    seconds = state.problem.timing.chunking(state, region)
+    new = chunked(state, region)
+    new.moves += (Chunk(labels, region.axis, region.tiling.piece, seed),)
+    new.extra_seconds += seconds
+    return new
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Run these bindings in this order; a repeated label is a recomputation.
+class Schedule(Move):
+    """Run these bindings in this order; a repeated label is rematerialized.
+
+        a = Exp(x)  b = f(a)  c = g(b)  d = a + c     order = (a, b, c, a, d) frees a during c
 
     Reordering, recomputing and keeping a repeat apart are all this move. A binding that is not
     listed, such as a view, runs just before it is needed, on the latest copies of its operands.
@@ -80,20 +109,16 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Reserve:
+class Reserve(Move):
     """Start each run with one allocation, so that an arena grows once and reuses that memory."""
 
     nbytes: int
-    reorders = False
 
     def apply(self, state: State) -> State:
         new = copy.copy(state)
         new.moves, new.reserved = (*state.moves, self), self.nbytes
         new.extra_seconds += state.problem.timing.reserving(self.nbytes)
         return new
-
-
-Move: TypeAlias = Chunk | Reserve | Schedule
 
 
 class _Rescheduling:

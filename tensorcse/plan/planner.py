@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from tensorcse.ir.axes import CHUNKED
+from tensorcse.ir.regions import CHUNKED
 from tensorcse.plan.decisions import Decision, Task
 from tensorcse.plan.moves import Move, Reserve
 from tensorcse.plan.policies.base import Heuristic, Policy

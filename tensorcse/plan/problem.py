@@ -12,7 +12,8 @@ from tensorcse.ir.axes import Cut
 from tensorcse.ir.dialect import Permit, permits
 from tensorcse.ir.program import BOUNDARY, Binding, Function, boundary_of
 from tensorcse.ir.storage import Storages
-from tensorcse.plan.passages import Passage
+from tensorcse.plan.regions.candidate import Candidate
+from tensorcse.plan.regions.slicing import Slicing
 from tensorcse.plan.runtime import Runtime, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.timing import Timing
@@ -27,8 +28,8 @@ class Step:
         repeatable: It may run again, whole or in pieces.
         pinned: It has an effect or reads what one changes, so it keeps its place among those.
         blocks: Nothing may be delayed past it.
-        passages: What has been worked out so far, by the identity of a cut in `Problem.cuts`.
-        onward: The same the other way, by an operand's index and cut.
+        region: The region that it stands for, if any.
+        slicings: How it runs on pieces, as far as that has been worked out.
     """
 
     binding: Binding
@@ -37,17 +38,21 @@ class Step:
     repeatable: bool = False
     pinned: bool = False
     blocks: bool = False
-    passages: dict[int, Passage | None] = field(default_factory=dict)
-    onward: dict[tuple[int, int], list[Cut]] = field(default_factory=dict)
+    region: Candidate | None = None
+    slicings: dict[object, Slicing | None] = field(default_factory=dict)
 
 
 class Problem:
     """Time is worked out only when it is asked for: most programs need no plan."""
 
-    def __init__(self, function: Function, runtime: Runtime, sample: Sample) -> None:
+    def __init__(
+        self, function: Function, runtime: Runtime, sample: Sample, *, as_written: bool = False
+    ) -> None:
+        """With `as_written`, the function is in the order in which it runs already."""
         self.runtime, self.sample = runtime, sample
         self.dialect = dialect = runtime.module.dialect
-        self.function = Function(function.params, runtime.order(function), function.results)
+        order = function.bindings if as_written else runtime.order(function)
+        self.function = Function(function.params, order, function.results)
         usages = runtime.usages(self.function, sample)
         self.is_training = boundary_of(function) is not None
         # Two passes come with their readers of overwritten values pinned already.

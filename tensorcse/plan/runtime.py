@@ -9,8 +9,9 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorcse.ir.axes import Cut, Region
-from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.ir.axes import Cut
+from tensorcse.ir.program import Atom, Binding, Function, Module
+from tensorcse.ir.regions import Tiled
 from tensorcse.ir.sizes import Size
 from tensorcse.plan.sample import Sample
 
@@ -44,12 +45,12 @@ class Usage(NamedTuple):
 
 @dataclass
 class Planned:
-    """A main function in the order in which it is to run, where a region is one CHUNKED binding.
+    """A main function in the order in which it is to run.
 
     Attributes:
-        usages: For every binding and every member of a region, at the whole size.
+        usages: For every binding and every one in a region's body, at the whole size.
         recomputed: The bindings that repeat an earlier one, which the runtime must not merge.
-        originals: For each of their results, the value that it repeats.
+        originals: For each of their results, and each value in a body, the one that it repeats.
         reserved: The bytes to allocate and free before anything else runs, in a way that keeps
             the allocator from planning ahead.
     """
@@ -57,7 +58,7 @@ class Planned:
     function: Function
     usages: Mapping[Binding, Usage]
     recomputed: Set[Binding] = frozenset()
-    originals: Mapping[Atom, Var] = field(default_factory=dict)
+    originals: Mapping[Atom, Atom] = field(default_factory=dict)
     reordered: bool = False
     reserved: int = 0
 
@@ -109,11 +110,11 @@ class Runtime(ABC):
         """Whether it gives the same results when it is run again elsewhere, or in pieces."""
         return True
 
-    def overwritable(self, region: Region) -> list[Atom]:
+    def overwritable(self, region: Tiled) -> list[Atom]:
         """The inputs that it may store the output into, if nothing reads them later."""
         return []
 
-    def most_trips(self, region: Region) -> int:
+    def most_trips(self, region: Tiled) -> int:
         return self.most_pieces
 
     def least_rows(self, length: Size) -> int:

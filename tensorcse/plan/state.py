@@ -1,7 +1,6 @@
-"""A program in some order, with the bytes that are live at each step.
+"""Liveness: a program in some order, with the bytes that are live at each step, or slot.
 
 Memory belongs to buffers: views and fused values have none, and keep those of others alive.
-Chunking a region changes only the steps that it spans, so it costs no pass over the rest.
 """
 
 from __future__ import annotations
@@ -15,13 +14,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorcse.ir.axes import Region
 from tensorcse.ir.program import Atom, Binding, Function, Var
 from tensorcse.plan.problem import Problem, Step
-from tensorcse.plan.runtime import Holding, Planned, Usage
+from tensorcse.plan.runtime import Holding, Planned
 
 if TYPE_CHECKING:
     from tensorcse.plan.moves import Move
+    from tensorcse.plan.regions.candidate import Candidate
 
 Bytes = NDArray[np.float64]
 
@@ -31,28 +30,6 @@ class Buffer:
     value: Var
     nbytes: int
     start: int
-
-
-@dataclass
-class Footprint:
-    """What chunking a region does to the slots from `first` to that of its output.
-
-    Attributes:
-        live: The new bytes at each slot, without the region's own needs at the last.
-        inner: The peak of its members' buffers and of its slices, if it were one piece.
-        fixed: What it needs besides, however small the pieces are.
-        joining: What it needs while the pieces are joined.
-    """
-
-    first: int
-    live: Bytes
-    held: Bytes
-    inner: float
-    fixed: float
-    joining: float
-
-    def peak(self, share: float) -> float:
-        return float(self.live[-1]) + max(self.fixed + self.inner * share, self.joining)
 
 
 class State:
@@ -74,7 +51,7 @@ class State:
         self.slots: list[Binding | None] = list(bindings)
         self.moves: tuple[Move, ...] = ()
         self.extra_seconds, self.reserved = 0.0, 0
-        self.originals: dict[Atom, Var] = {}
+        self.originals: dict[Atom, Atom] = {}
         self.place: dict[Atom, int] = {}
         self.users: dict[Atom, list[int]] = defaultdict(list)
         self.buffers: dict[Atom, tuple[Buffer, ...]] = {}
@@ -153,77 +130,54 @@ class State:
         alive = (buffer for buffer, end in self.ends.items() if buffer.start <= slot <= end)
         return sorted(alive, key=lambda buffer: -buffer.nbytes)
 
-    def footprint(self, region: Region) -> Footprint:
-        nbytes, copies = self.problem.sample.nbytes, self.problem.runtime.copies_pieces
-        slots = [self.place[member.defines()[0]] for member in region.members]
-        first, last = slots[0], slots[-1]
-        count = last - first + 1
-        inside = [b for b in self.buffers_of(region.cuts) if b.value in region.cuts]
-        spans = [(b.start, min(self.ends[b], last), b.nbytes) for b in inside]
-        interior = coverage(spans, first, count)
-        inputs = region.inputs()
-        extended = [
-            (self.ends[buffer], last, buffer.nbytes)
-            for buffer in self.buffers_of(atom for atom, _ in inputs)
-            if self.ends[buffer] < last
-        ]
-        live = self.live[first : last + 1] - interior
-        live += coverage([(a + 1, b, n) for a, b, n in extended], first, count)
-        held = self.held[first : last + 1] - coverage(
-            [(a, b - 1, n) for a, b, n in spans], first, count
-        )
-        held += coverage([(a, b - 1, n) for a, b, n in extended], first, count)
-        offsets = np.array(slots) - first
-        scratch = np.array([self.scratch(s, m) for s, m in zip(slots, region.members, strict=True)])
-        through = live[-1] - scratch[-1]
-        live[offsets] = 0
-        live[[i for i, slot in enumerate(self.slots[first:last]) if slot is None]] = 0
-        live[-1] = through
-        inner = float((interior[offsets] + scratch).max())
-        inner += copies * sum(nbytes(atom) for atom, cut in inputs if cut is not None)
-        # A fused value that a region reads has to be written out after all.
-        unfused = sum(nbytes(atom) for atom, _ in inputs if self.holding(atom) is Holding.FUSED)
-        spare = (
-            self.buffers.get(atom, ())
-            for atom in self.problem.runtime.overwritable(region)
-            if self.holding(atom) is Holding.OWN
-        )
-        in_place = any(self.ends[buffer] <= last for buffers in spare for buffer in buffers)
-        output = 0 if in_place else nbytes(region.output)
-        return Footprint(
-            first, live, held, inner, output + unfused, output * (1 + copies) + unfused
-        )
-
-    def chunk(self, region: Region, footprint: Footprint) -> None:
-        first, last = footprint.first, self.place[region.output]
-        self.live[first : last + 1], self.held[first : last + 1] = footprint.live, footprint.held
-        self.live[last] = footprint.peak(region.share)
-        gone = {self.place[member.defines()[0]] for member in region.members}
-        for slot in gone:
+    def collapse(self, slots: Sequence[int], step: Step) -> None:
+        """Put one step in place of those at `slots`, of which the last makes all its results."""
+        made = {var for slot in slots for var in self.binding(slot).defines()}
+        inner, binding, last = made.difference(step.binding.defines()), step.binding, slots[-1]
+        for slot in (gone := set(slots)):
             self.slots[slot] = None
-        self.slots[last] = binding = region.as_binding()
-        self.steps[binding] = Step(binding, self.steps[region.members[-1]].label, Usage())
-        for buffer in self.buffers_of(region.cuts):
-            if buffer.value in region.cuts and buffer.value is not region.output:
+        self.slots[last], self.steps[binding] = binding, step
+        for buffer in self.buffers_of(inner):
+            if buffer.value in inner:
                 del self.ends[buffer]
         for atom in binding.uses():
             self.users[atom] = [slot for slot in self.users[atom] if slot not in gone] + [last]
         for buffer in self.buffers_of(binding.uses()):
             self.ends[buffer] = max(self.ends[buffer], last)
 
+    def with_slots(
+        self, slots: Sequence[Binding | None], results: Sequence[Atom], steps: dict[Binding, Step]
+    ) -> State:
+        """The same plan so far, with the liveness of another order."""
+        new = State(self.problem, slots, results, steps)
+        new.moves, new.originals, new.extra_seconds = self.moves, self.originals, self.extra_seconds
+        return new
+
     def copy(self) -> State:
-        twin = copy.copy(self)
+        new = copy.copy(self)
         for name in ("slots", "steps", "users", "ends", "live", "held"):
-            setattr(twin, name, copy.copy(getattr(self, name)))
-        return twin
+            setattr(new, name, copy.copy(getattr(self, name)))
+        return new
+
+    @property
+    def regions(self) -> list[Candidate]:
+        return [region for b in self.slots if b and (region := self.steps[b].region)]
 
     def planned(self) -> Planned:
-        bindings = [binding for binding in self.slots if binding is not None]
-        function = Function(self.problem.function.params, bindings, self.results)
-        recomputed = {b for b in self.steps if any(v in self.originals for v in b.defines())}
         usages = {binding: step.usage for binding, step in self.steps.items()}
+        recomputed = {b for b in self.steps if any(v in self.originals for v in b.defines())}
+        bindings, originals = [], dict(self.originals)
+        for binding in filter(None, self.slots):
+            if found := self.steps[binding].region:
+                region, sources = found.outlined
+                pairs = zip((region, *region.body.bindings), (binding, *found.members), strict=True)
+                usages.update([(new, usages[old]) for new, old in pairs])
+                originals.update((new, self.originals.get(v, v)) for new, v in sources.items())
+                binding = region
+            bindings.append(binding)
+        function = Function(self.problem.function.params, bindings, self.results)
         reordered = any(move.reorders for move in self.moves)
-        return Planned(function, usages, recomputed, self.originals, reordered, self.reserved)
+        return Planned(function, usages, recomputed, originals, reordered, self.reserved)
 
 
 def coverage(spans: Sequence[tuple[int, int, int]], first: int, count: int) -> Bytes:

@@ -6,7 +6,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from tensorcse.errors import InputError
 from tensorcse.ir.program import Atom, Function
@@ -16,10 +16,10 @@ from tensorcse.plan.problem import Problem
 from tensorcse.plan.state import State
 from tensorcse.support.documents import Format
 
-FORMAT = Format("plan", 1, "--save-plan writes one")
+FORMAT = Format("plan", 2, "--save-plan writes one")
 AS_IT_WAS: tuple[Move, ...] = (Schedule(()),)
 """The moves that stand for the unchanged original, where no plan is as lean."""
-_MOVES = {kind.__name__.lower(): kind for kind in get_args(Move)}
+_MOVES = {kind.__name__.lower(): kind for kind in Move.__subclasses__()}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Plan:
     merging: str | None = None
 
     def to_json(self) -> str:
-        moves = [{"move": type(move).__name__.lower(), **asdict(move)} for move in self.moves]
+        moves = [{"move": type(move).__name__.lower(), **vars(move)} for move in self.moves]
         return FORMAT.dumps({**asdict(replace(self, moves=())), "moves": moves}, indent=1)
 
     def replay(self, problem: Problem) -> State:
@@ -86,8 +86,9 @@ def _plan(data: dict[str, Any]) -> Plan:
 
 
 def _move(data: dict[str, Any]) -> Move:
-    """Each field of a move is a number or a tuple of labels."""
-    kind = _MOVES[data["move"]]
+    """Each field is a number or a tuple of labels. Version 1 lacks those that have a default."""
+    kind: Any = _MOVES[data["move"]]
+    data = {field.name: field.default for field in fields(kind)} | data
     values = (
         _all(int, [data[field.name]])[0] if field.type == "int" else _all(str, data[field.name])
         for field in fields(kind)

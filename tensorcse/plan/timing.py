@@ -8,9 +8,11 @@ from itertools import repeat
 from typing import TYPE_CHECKING
 
 from tensorcse.cost.kernels import LOOKUP, Kernel, Runs, Tensor
-from tensorcse.ir.axes import CHUNKED, Cut, Region, members_of
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Var
-from tensorcse.plan.passages import passage
+from tensorcse.ir.regions import Tiling
+from tensorcse.plan.regions.candidate import Candidate
+from tensorcse.plan.regions.slicing import making
 from tensorcse.plan.runtime import Holding
 
 if TYPE_CHECKING:
@@ -58,18 +60,21 @@ class Timing:
     def seconds(self, step: Step) -> float:
         return self._whole.get(step.binding, 0.0)
 
-    def chunking(self, state: State, region: Region) -> float:
+    def chunking(self, state: State, region: Candidate) -> float:
         """The time that a region takes beyond running whole. Caches can make it negative."""
         once, each = self._region_kernels(state, region)
         whole = sum(self._whole[state.steps[member].binding] for member in region.members)
-        pieces = self._price(each, _mean_share(region), region.trips)
-        return self._price(once) + region.trips * pieces - whole
+        trips = region.tiling.trips
+        return (
+            self._price(once) + trips * self._price(each, _mean_share(region.tiling), trips) - whole
+        )
 
     def in_place(self, state: State, binding: Binding) -> float:
         """Of a binding in that state, which may be a region."""
-        members = members_of(binding)
-        whole = sum(self.seconds(state.steps[member]) for member in members)
-        return whole + (self.chunking(state, binding.origin) if binding.op == CHUNKED else 0)
+        if (region := state.steps[binding].region) is None:
+            return self.seconds(state.steps[binding])
+        whole = sum(self.seconds(state.steps[member]) for member in region.members)
+        return whole + self.chunking(state, region)
 
     def reserving(self, nbytes: int) -> float:
         return self._price([self._number(_reservation(nbytes))])
@@ -80,12 +85,11 @@ class Timing:
         if state.reserved:
             runs.append((_reservation(state.reserved), 1))
         for binding in filter(None, state.slots):
-            if binding.op != CHUNKED:
+            if (region := state.steps[binding].region) is None:
                 runs += self._whole_runs(state.steps[binding].binding)
                 continue
-            region = binding.origin
             once, each = self._region_kernels(state, region)
-            share, trips = _mean_share(region), region.trips
+            share, trips = _mean_share(region.tiling), region.tiling.trips
             runs += [(self._kernels[number], 1) for number in once]
             runs += [(self._kernels[number].piece(share, trips), trips) for number in each]
         return runs
@@ -99,23 +103,23 @@ class Timing:
             runs += [(k, n * share) for b in inner.steps for k, n in inner.timing._whole_runs(b)]
         return runs
 
-    def _region_kernels(self, state: State, region: Region) -> tuple[list[int], list[int]]:
+    def _region_kernels(self, state: State, region: Candidate) -> tuple[list[int], list[int]]:
         """Those that run once, and those that run for each piece."""
         once, each = [self._number(_LOOP)], [self._number(_TRIP)]
-        for member in region.members:
-            binding, cut = state.steps[member].binding, region.cuts.get(member.defines()[0])
-            if region.results and state.steps[member].usage.holding is Holding.OWN:
-                each.append(self._launch(binding, cut, region.operand_cuts[member]))
+        for member, slicing in region.members.items():
+            binding, cut = state.steps[member].binding, slicing.results[0]
+            if slicing.sums and state.steps[member].usage.holding is Holding.OWN:
+                each.append(self._launch(binding, cut, slicing.operands))
             else:
                 each += self._launches(binding, cut)
-        for atom, cut in region.inputs():
+        for atom, cut in region.inputs:
             if state.holding(atom) is Holding.FUSED and (producer := state.producer(atom)):
                 once.append(self._launch(state.steps[producer].binding, None))  # after all
             if cut is not None and self._problem.runtime.copies_pieces:
                 each.append(self._copy("slice", atom, cut.axis))
-        for var in region.outputs:
-            if var in region.cuts:
-                each.append(self._copy("store", var, region.cuts[var].axis))
+        for var, cut in region.outputs:
+            if cut is not None:
+                each.append(self._copy("store", var, cut.axis))
             else:
                 total = self._tensor([var], None, None)
                 each.append(self._number(Kernel(("add",), 0, total, (total, total))))
@@ -156,11 +160,12 @@ class Timing:
             if step.usage.holding is not Holding.VIEW:
                 members.append((problem.dialect.flops(member, sample.shape), words))
             most = sum(map(sample.nbytes, member.defines())) if LOOKUP in words else None
-            through = own and passage(problem, step, own)
-            cuts = (member is binding and given) or (through.cuts if through else repeat(None))
+            through = own and making(problem, step, own)
+            cuts = (member is binding and given) or (through.operands if through else repeat(None))
             for atom, inner in zip(member.operands, cuts, strict=False):
                 if (producer := self._inlined.get(atom)) and len(seen) < _MOST_FUSED:
-                    pending += [(producer, inner)] * (producer not in seen)
+                    if producer not in seen:
+                        pending.append((producer, inner))
                     seen.add(producer)
                 elif atom is not None:
                     operands[atom] = self._tensor([atom], inner, most)
@@ -196,8 +201,8 @@ class Timing:
         return sum(map(prices.__getitem__, numbers))
 
 
-def _mean_share(region: Region) -> float:
-    return min(1.0, (1 + 2 * region.halo * (region.trips - 1) / region.length) / region.trips)
+def _mean_share(tiling: Tiling) -> float:
+    return min(1.0, (1 + 2 * tiling.halo * (tiling.trips - 1) / tiling.length) / tiling.trips)
 
 
 def _reservation(nbytes: int) -> Kernel:

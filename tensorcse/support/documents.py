@@ -19,7 +19,7 @@ SHIPPED = Path(__file__).parents[1] / "weights"
 
 @dataclass(frozen=True)
 class Format:
-    """`remedy` tells a user how to get a good file."""
+    """`remedy` tells a user how to get a good file. Every earlier version opens too."""
 
     kind: str
     version: int
@@ -39,7 +39,7 @@ class Format:
         data = self.read(path)
         if not self.describes(data):
             raise InputError(f"{path}: not a {self.kind}; {self.remedy}")
-        if (version := data.get("version")) != self.version:
+        if (version := data.get("version")) not in range(1, self.version + 1):
             raise InputError(f"{path}: {self.kind} version {version!r} needs another tensorcse")
         try:
             return build(data)

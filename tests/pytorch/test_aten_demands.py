@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from tensorcse.plan.floods import Flood
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,7 +14,6 @@ from models.attention_kernels import attend
 from tensorcse.dialects.aten import calls, layouts
 from tensorcse.exporters.fx import export_graph
 from tensorcse.importers.fx import import_graph
-from tensorcse.plan.floods import Flood
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State

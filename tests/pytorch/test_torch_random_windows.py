@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from tensorcse.driver.calibration.torch_timing import Compiled
+from tensorcse.ir.regions import CoverageError
 from tensorcse.plan import floods
-from tensorcse.plan.coverage import CoverageError, require_cover
 from tensorcse.plan.moves import Chunk
 from tensorcse.plan.state import State
 from tensorcse.targets.torch import pieces
+from tensorcse.targets.torch.windows import require_cover
 from tests.pytorch.harness import Wrapped, compiled
 from tests.pytorch.test_torch_random import seeds
 

@@ -9,7 +9,7 @@ from fractions import Fraction
 from tensorcse.dialects.onnx import layers, operators, shapes
 from tensorcse.dialects.onnx.node import Node, elements, known, wrap
 from tensorcse.ir import sizes
-from tensorcse.ir.axes import REGROUPED, Follow, Follows, through_broadcast
+from tensorcse.ir.axes import REGROUPED, Follow, Follows, Sum, through_broadcast
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Atom, Binding
 
@@ -103,6 +103,19 @@ def _matmul(node: Node, axis: int) -> Follows | None:
     elif axis == len(result) - 1:  # a runtime packs a weight once, and a slice of it every time
         follows = None if zero_points or _is_weight(node, 1) else [None, Follow(len(b) - 1)]
     return follows and [*follows, *[None] * len(zero_points)]
+
+
+SUMMING = ("MatMul", "ReduceSum")
+
+
+def sums(node: Node) -> list[Sum]:
+    """The axes that one of `SUMMING` adds up."""
+    if node.result().dtype not in ("float16", "float32", "float64", "int32", "int64"):
+        return []
+    if node.op == "ReduceSum":
+        return [Sum(_first(node, Follow(axis)), (0,), 0) for axis in shapes.reduced_axes(node)]
+    left, right = len(node.shape(0)) - 1, max(len(node.shape(1)) - 2, 0)
+    return [Sum([Follow(left), Follow(right)], (0,), 0)]
 
 
 def _is_weight(node: Node, index: int) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tensorcse.dialects.onnx import axes, evaluation, forms, inference, operators
 from tensorcse.dialects.onnx.node import NO_ANSWER, Node, elements
-from tensorcse.ir.axes import Follows
+from tensorcse.ir.axes import Follows, Sum
 from tensorcse.ir.constants import Array, Const
 from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Permit
 from tensorcse.ir.facts import Facts
@@ -183,6 +183,13 @@ class OnnxDialect(Dialect):
             return rule(self.node(binding, Facts()), axis)
         except NO_ANSWER:
             return None
+
+    def sums(self, binding: Binding) -> Sequence[Sum]:
+        try:
+            is_known = self.opset >= axes.OLDEST_OPSET and binding.op in axes.SUMMING
+            return axes.sums(self.node(binding, Facts())) if is_known else ()
+        except NO_ANSWER:
+            return ()
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         return axes.flops(binding, shape)

@@ -20,9 +20,9 @@ from tensorcse.driver.torch.ranges import Fit, MakeRuntime, Request, fit, is_ran
 from tensorcse.driver.torch.traffic import Sizes
 from tensorcse.errors import InputError
 from tensorcse.importers.fx_types import traced_sizes
-from tensorcse.ir.axes import CHUNKED
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var, boundary_of
+from tensorcse.ir.regions import CHUNKED
 from tensorcse.passes.cse import MayMerge
 from tensorcse.passes.lifting import rewire, snapshot
 from tensorcse.plan import sharing

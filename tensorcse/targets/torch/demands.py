@@ -13,10 +13,12 @@ from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.operators import read_schema
 from tensorcse.ir import sizes
-from tensorcse.ir.axes import Cut, Region
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Function, Var
+from tensorcse.ir.regions import Region, cut_of
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
+from tensorcse.targets.torch.windows import Window, reading_all
 
 _DENSE = {
     "aten.native_layer_norm_backward": ("mean", "rstd"),
@@ -41,19 +43,14 @@ _GPU_ALIGNMENT = 16  # bytes
 _TOO_FEW_ROWS = 16  # for cuBLAS's product of integers
 
 
-def met(members: Function, region: Region, lead: Size, out: Builder) -> Function:
-    """The members of a region on one window, with the copies and the like that kernels need.
+def met(members: Function, region: Region, window: Window, out: Builder) -> Function:
+    """A region's body on one window, with the copies and the like that kernels need.
 
-    Args:
-        lead: What the window leaves out before it, in units of the region's alignment.
-        out: Gets the calls that differ from one window to the next.
+    `out` gets the calls that differ from one window to the next.
     """
-    pairs = zip(members.bindings, region.members, strict=True)
-    bindings = [each for piece, whole in pairs for each in _calls(piece, whole, region, lead, out)]
-    made = {var for binding in bindings for var in binding.defines()}
-    read = dict.fromkeys(atom for binding in bindings for atom in binding.uses())
-    params = [atom for atom in read if isinstance(atom, Var) and atom not in made]
-    return Function(params, bindings, members.results)
+    pairs = zip(members.bindings, region.body.bindings, strict=True)
+    bindings = [each for piece, whole in pairs for each in _calls(piece, whole, window, out)]
+    return reading_all(bindings, members.results)
 
 
 def is_copy(binding: Binding) -> bool:
@@ -61,13 +58,11 @@ def is_copy(binding: Binding) -> bool:
     return binding.op == _COPY and binding.origin is None
 
 
-def _calls(
-    piece: Binding, whole: Binding, region: Region, lead: Size, out: Builder
-) -> list[Binding]:
+def _calls(piece: Binding, whole: Binding, window: Window, out: Builder) -> list[Binding]:
     name, own = calls.operator_name(whole), Builder([])
     if name in _DENSE or name in _ALIGNED:
         operands = list(piece.operands)
-        for index in _unfit_operands(whole, region):
+        for index in _unfit_operands(whole, window):
             atom = operands[index]
             assert atom is not None
             own.bindings.append(Binding(_COPY, (atom,), [copy := Var(atom.type)], {}))
@@ -77,13 +72,13 @@ def _calls(
         is_empty = any(0 in (var.type.shape or ()) for var in whole.defines()[1:2])
         piece = replace(piece, results=piece.results[: 1 if is_empty else 2])
     elif name == "aten._grouped_mm":
-        piece = _with_own_offsets(piece, region.operand_cuts[whole][0], lead, region, out)
+        piece = _with_own_offsets(piece, cut_of(whole.operands[0]), window, out)
     elif name == "aten._int_mm" and _has_too_few_rows(piece):
         return _padded(piece, own)
     return [*own.bindings, piece]
 
 
-def _unfit_operands(member: Binding, region: Region) -> list[int]:
+def _unfit_operands(member: Binding, window: Window) -> list[int]:
     schema = read_schema(member.op)
     assert schema is not None
     given = calls.given_arguments(member, schema)
@@ -93,10 +88,10 @@ def _unfit_operands(member: Binding, region: Region) -> list[int]:
     )
     unfit = []
     for index in sorted(dense | aligned):
-        atom, cut = member.operands[index], region.operand_cuts[member][index]
+        cut = cut_of(atom := member.operands[index])
         if atom is None or cut is None:
             continue
-        if (index in dense and _has_gaps(atom, cut)) or _is_misaligned(atom, cut, region):
+        if (index in dense and _has_gaps(atom, cut)) or _is_misaligned(atom, cut, window):
             unfit.append(index)
     return unfit
 
@@ -114,26 +109,22 @@ def _has_gaps(atom: Atom, cut: Cut) -> bool:
     return _stride(atom, cut) != sizes.product((*shape[: cut.axis], *shape[cut.axis + 1 :]))
 
 
-def _is_misaligned(atom: Atom, cut: Cut, region: Region) -> bool:
+def _is_misaligned(atom: Atom, cut: Cut, window: Window) -> bool:
     if not layouts.is_on_gpu(atom.type):
         return False
     if (stride := _stride(atom, cut)) is None:
         return True
-    step = (
-        stride * int(cut.scale * region.alignment) * getattr(torch, str(atom.type.dtype)).itemsize
-    )
+    step = stride * window.rows(1, cut) * getattr(torch, str(atom.type.dtype)).itemsize
     return sizes.exact_quotient(step, _GPU_ALIGNMENT) is None
 
 
-def _with_own_offsets(
-    piece: Binding, cut: Cut | None, lead: Size, region: Region, out: Builder
-) -> Binding:
+def _with_own_offsets(piece: Binding, cut: Cut | None, window: Window, out: Builder) -> Binding:
     """Groups that end at rows 3, 9 and 12 end at 0, 4 and 5 in a piece of rows 5 to 10."""
     left, right, *_ = (atom.type.shape or () for atom in piece.uses())
     if cut is None or len(left) != 2 or cut.axis != (1 if len(right) == 2 else 0):
         return piece
     *factors, ends = piece.uses()
-    start = out.number(lead * int(cut.scale * region.alignment))
+    start = out.number(window.rows(window.lead, cut))
     ends = out.call("aten.sub.Tensor", ends.type, self=ends, other=start)
     ends = out.call("aten.clamp_min.default", ends.type, self=ends, min=0)
     ends = out.call("aten.clamp_max.default", ends.type, self=ends, max=out.number(left[cut.axis]))

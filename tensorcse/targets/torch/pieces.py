@@ -1,137 +1,21 @@
-"""A region as one run of its members for each piece, stored into a result that exists once."""
+"""A region as one run of its body for each piece, stored into results that exist once."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from tensorcse.dialects.aten import calls, layouts, tables
+from tensorcse.dialects.aten import layouts
 from tensorcse.dialects.aten.building import Builder, Number
-from tensorcse.ir import sizes
-from tensorcse.ir.axes import Cut, Region
-from tensorcse.ir.program import Atom, Binding, Function, Opaque, Slot, Var
+from tensorcse.ir.axes import Cut
+from tensorcse.ir.program import Atom, Function, Opaque, Var
+from tensorcse.ir.regions import Region
 from tensorcse.ir.sizes import Size
-from tensorcse.ir.types import Shape, Type
-from tensorcse.plan.coverage import require_cover, stored, summed
+from tensorcse.ir.types import Type
 from tensorcse.plan.sample import Sample
 from tensorcse.targets.torch import demands
-
-Input = tuple[Atom, Cut | None]
-
-
-def windows(region: Region, least_units: int, *, disjoint: bool = False) -> list[Window]:
-    """A fixed number of equally long windows, which cover the output at every size.
-
-    The last is moved back to fit. With `disjoint`, which needs no halo, it takes what is left.
-    """
-    units = sizes.floordiv(shape_of(region.output)[region.axis] - 2 * region.halo, region.alignment)
-    if not isinstance(units, int) and disjoint:
-        each, last = sizes.floordiv(units, region.trips), region.trips - 1
-        equal = (Window(region, trip * each, units - each) for trip in range(last))
-        return [*equal, Window(region, last * each, last * each)]
-    if not isinstance(units, int):
-        return _spread(region, sizes.maximum(units, 1))
-    step = max(-(-units // region.trips), least_units)
-    trimmed = max(units - step, 0)
-    found = [Window(region, lead, trimmed) for lead in range(0, trimmed, step)]
-    last = step * len(found) if disjoint else trimmed
-    return [*found, Window(region, last, last)]
-
-
-def _spread(region: Region, units: Size) -> list[Window]:
-    """Evenly along a dynamic axis. On a short one they coincide, so none is ever empty.
-
-    The one spare unit proves to PyTorch that a size is not 1; `min` and `max` would slow it down.
-    """
-    sampled = (region.length - 2 * region.halo) // region.alignment
-    trips = max(2, -(-(sampled - 1) // max(region.piece // region.alignment - 1, 1)))
-    trimmed = units - 1 - sizes.floordiv(units + trips - 2, trips)
-    leads = (sizes.floordiv(trimmed * trip, trips - 1) for trip in range(trips))
-    return [Window(region, lead, trimmed) for lead in leads]
-
-
-def verify_cover(windows: Sequence[Window], sample: Sample) -> None:
-    """At the sample's sizes, every row of a result is made, and every term of a sum added once."""
-    region = windows[0].region
-    for once, values in ((False, stored(region)), (True, summed(region))):
-        for atom, cut in values:
-            rows, spans = sample.shape(atom)[cut.axis], []
-            for window in windows:
-                start = sample.size(window.rows(window.lead, cut))
-                stop = start + rows - sample.size(window.rows(window.trimmed, cut))
-                # The rows next to a trimmed end come out wrong.
-                spans.append(
-                    (start + region.halo * (start > 0), stop - region.halo * (stop < rows))
-                )
-            require_cover(getattr(atom, "name", ""), spans, rows, once=once)
-
-
-@dataclass
-class Window:
-    """A run of output rows. Both figures count in units of the region's alignment.
-
-    Attributes:
-        lead: What is left out before it.
-        trimmed: What is left out at both ends together.
-    """
-
-    region: Region
-    lead: Size
-    trimmed: Size
-
-    def rows(self, units: Size, cut: Cut) -> Size:
-        return units * int(cut.scale * self.region.alignment) * cut.outer
-
-    def piece_type(self, atom: Atom, cut: Cut) -> Type:
-        """Its layout is that of the whole."""
-        shape = [
-            size - self.rows(self.trimmed, cut) if axis == cut.axis else size
-            for axis, size in enumerate(shape_of(atom))
-        ]
-        return atom.type._replace(shape=tuple(shape))
-
-    def members(self, inputs: dict[Input, Var], out: Builder) -> Function:
-        """The members on one piece of each input. What they need besides is added to `out`."""
-        region, values, bindings = self.region, dict(inputs), []
-        cut: Cut | None
-        for member in region.members:
-            pairs = zip(member.operands, region.operand_cuts[member], strict=True)
-            operands = tuple(atom and values[atom, cut] for atom, cut in pairs)
-            results: list[Var | None] = []
-            for var in member.defines():
-                cut = region.cuts.get(var)
-                type = var.type if cut is None else self.piece_type(var, cut)
-                values[var, cut] = Var(type, var.name, var.origin)
-                results.append(values[var, cut])
-            piece = replace(member, operands=operands, results=results)
-            bindings.append(piece if cut is None else self._resized(piece, cut, out))
-        made = {var for binding in bindings for var in binding.defines()}
-        read = (atom for binding in bindings for atom in binding.uses() if atom not in made)
-        params = [atom for atom in dict.fromkeys(read) if isinstance(atom, Var)]
-        return Function(params, bindings, [values[v, region.cuts.get(v)] for v in region.outputs])
-
-    def _resized(self, binding: Binding, cut: Cut, out: Builder) -> Binding:
-        name, attrs = calls.operator_name(binding), dict(binding.attrs)
-        if name not in tables.SIZED:
-            return binding
-        argument = next(each for each in ("size", "shape", "N") if each in attrs)
-        stated = [attrs.pop(argument)] if argument == "N" else list(attrs.pop(argument))
-        operands, entry = list(binding.operands), stated[cut.axis]
-        if entry != -1:
-            whole: Any = operands[entry.index] if isinstance(entry, Slot) else entry
-            size = stated[cut.axis] = out.add(whole, out.number(-self.rows(self.trimmed, cut)))
-            if isinstance(size, Var):
-                size.type = layouts.integer(shape_of(binding.defines()[0])[cut.axis])
-                slot = stated[cut.axis] = entry if isinstance(entry, Slot) else Slot(len(operands))
-                operands[slot.index : slot.index + 1] = [size]
-        if name in tables.RESHAPES:  # a slice may lack the strides that a view needs
-            attrs["shape"], op = tuple(stated), "aten.reshape.default"
-        else:
-            attrs[argument], op = stated[0] if argument == "N" else tuple(stated), binding.op
-        return replace(binding, op=op, operands=tuple(operands), attrs=attrs)
+from tensorcse.targets.torch.windows import Window, shape_of, verify_cover
 
 
 class Pieces:
@@ -140,43 +24,43 @@ class Pieces:
     def __init__(self, out: Builder, sample: Sample, *, exact_sizes: bool) -> None:
         self.out, self.sample, self._exact_sizes = out, sample, exact_sizes
 
-    def write(self, windows: Sequence[Window], overwritten: Atom | None) -> None:
-        """The result takes the storage of the input `overwritten`, if there is one."""
-        verify_cover(windows, self.sample)
-        out, region = self.out, windows[0].region
-        sources = {
-            (atom, cut): self.source(region, atom, None if atom is overwritten else cut)
-            for atom, cut in region.inputs()
-        }
-        reused = overwritten and (overwritten, region.cuts[region.output])
-        totals = {region.output: sources[reused]} if reused else {}
-        for var in () if reused else region.outputs:
-            if var not in region.cuts:
+    def write(self, region: Region, windows: Sequence[Window], overwritten: int | None) -> None:
+        """The one result takes the storage of the operand `overwritten`, if there is one."""
+        verify_cover(region, windows, self.sample)
+        out, halo = self.out, region.tiling.halo
+        sources = [
+            self.source(region, atom, None if index == overwritten else cut)
+            for index, (atom, cut) in enumerate(region.inputs)
+        ]
+        totals: dict[Var, Var] = {}
+        for var, cut in region.outputs:
+            if overwritten is not None:
+                totals[var] = sources[overwritten]
+            elif cut is None:
                 totals[var] = self._zeros(var)
             elif self._exact_sizes:
-                totals[var] = self._allocate(region, var, var, 0)
+                totals[var] = self._allocate(region, var, cut, var, 0)
         for window in windows:
-            if reused:
-                sources[reused] = totals[region.output]
-            inputs = {
-                (atom, cut): source if cut is None else self._slice(window, source, cut)
-                for (atom, cut), source in sources.items()
-            }
-            members = demands.met(window.members(inputs, out), region, window.lead, out)
-            pieces = self.run(window, members, list(totals.values()))
-            for var, piece in zip(region.outputs, pieces, strict=True):
-                if (cut := region.cuts.get(var)) is None:
+            if overwritten is not None:
+                (sources[overwritten],) = totals.values()
+            inputs = [
+                source if param.cut is None else self._slice(window, source, param.cut)
+                for source, param in zip(sources, region.body.params, strict=True)
+            ]
+            members = demands.met(window.members(region.body, inputs, out), region, window, out)
+            pieces = self.run(region, window, members, list(totals.values()))
+            for (var, cut), piece in zip(region.outputs, pieces, strict=True):
+                if cut is None:
                     totals[var] = self.add(totals[var], piece)
                     continue
                 start = out.number(window.rows(window.lead, cut))
                 if var not in totals:
-                    totals[var] = self._allocate(
-                        region, var, piece, window.rows(window.trimmed, cut)
-                    )
+                    more_rows = window.rows(window.trimmed, cut)
+                    totals[var] = self._allocate(region, var, cut, piece, more_rows)
                 # The wrong rows at its other end are overwritten by the next piece.
-                if region.halo and window is not windows[0]:
-                    piece = out.call(_SLICE, self=piece, dim=cut.axis, start=region.halo)
-                    start = out.add(start, region.halo)
+                if halo and window is not windows[0]:
+                    piece = out.call(_SLICE, self=piece, dim=cut.axis, start=halo)
+                    start = out.add(start, halo)
                 totals[var] = self.store(totals[var], piece, cut.axis, start)
         for var, total in totals.items():
             if total.type.dtype in (None, var.type.dtype):
@@ -189,7 +73,9 @@ class Pieces:
         assert isinstance(atom, Var)
         return atom
 
-    def run(self, window: Window, members: Function, totals: list[Var]) -> list[Var]:
+    def run(
+        self, region: Region, window: Window, members: Function, totals: list[Var]
+    ) -> list[Var]:
         self.out.bindings += members.bindings
         return [atom for atom in members.results if isinstance(atom, Var)]
 
@@ -221,8 +107,8 @@ class Pieces:
             type = type._replace(layout=layout._replace(offset=offset))
         return out.call(_SLICE, type, self=source, dim=cut.axis, start=start, end=end)
 
-    def _allocate(self, region: Region, result: Var, like: Var, more_rows: Size) -> Var:
-        out, axis = self.out, region.cuts[result].axis
+    def _allocate(self, region: Region, result: Var, cut: Cut, like: Var, more_rows: Size) -> Var:
+        out, axis = self.out, cut.axis
         shape = [self._extent(like, axis) for axis in range(len(shape_of(like)))]
         shape[axis] = out.add(shape[axis], out.number(more_rows))
         return out.call(
@@ -259,7 +145,3 @@ _SLICE = "aten.slice.Tensor"
 
 def constant(value: object) -> Opaque:
     return Opaque(repr(value), value)
-
-
-def shape_of(atom: Atom) -> Shape:
-    return atom.type.shape or ()

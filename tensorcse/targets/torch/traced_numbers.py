@@ -43,20 +43,20 @@ class TracedNumbers:
         return Sample({key: value_at(number, point or {}) for key, number in self._numbers.items()})
 
     def nbytes(self, formula: Formula) -> Number:
-        terms = (math.prod(map(self._number, key)) * round(16 * n) for key, n in formula.items())
+        terms = (math.prod(map(self.number, key)) * round(16 * n) for key, n in formula.items())
         return sum(terms) // 16  # a coefficient may be a fraction of a byte
 
-    def _number(self, size: Size) -> Number:
+    def number(self, size: Size) -> Number:
         if isinstance(size, int):
             return size
         if isinstance(size.factor, Symbol):
             return self._numbers.get(size.factor, 1)
         if size.factor is not None:
-            parts = map(self._number, size.factor.args)
+            parts = map(self.number, size.factor.args)
             applied: Number = functools.reduce(_FUNCTIONS[size.factor.function], parts)
             return applied
         return sum(
-            coefficient * math.prod(self._number(sizes.of_factor(f)) ** n for f, n in monomial)
+            coefficient * math.prod(self.number(sizes.of_factor(f)) ** n for f, n in monomial)
             for monomial, coefficient in size.terms.items()
         )
 

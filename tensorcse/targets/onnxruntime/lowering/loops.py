@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import reduce
+from typing import NamedTuple
 
 import onnx
 from onnx import TypeProto, helper
@@ -20,9 +21,9 @@ from tensorcse.dialects.onnx.forms import END
 from tensorcse.dialects.onnx.node import known
 from tensorcse.dialects.onnx.protos import DTYPE_CODES
 from tensorcse.ir import sizes
-from tensorcse.ir.axes import Cut, Region
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Atom, Binding, Body, Function, Var
+from tensorcse.ir.regions import Region, cut_of
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
 from tensorcse.passes.lifting import close
@@ -39,32 +40,39 @@ _WHOLE = 1 << 40  # a piece longer than any tensor
 ShapeAtSample = Callable[[Atom], tuple[int, ...]]
 
 
+class _Carried(NamedTuple):
+    """What a loop hands from one trip to the next."""
+
+    first: Atom
+    param: Var
+    next: Atom
+    last: Var
+    type: TypeProto
+
+
 class RegionLoop:
-    """`value` and `proven` give the written value and the always-true type of a planned one."""
+    """`operands` are the region's as they were written, and `proven` gives an always-true type."""
 
     def __init__(
         self,
         region: Region,
         outer: Code,
-        value: Callable[[Atom], Atom],
+        operands: Sequence[Atom],
         proven: Callable[[Atom], Type],
         opset: int,
     ) -> None:
-        self._opset = opset
-        self._region, self._outer, self._value, self._proven = region, outer, value, proven
-        self._body = Code({})
+        self._region, self._outer, self._proven, self._opset = region, outer, proven, opset
+        self._wholes: dict[Atom, Atom] = dict(zip(region.body.params, operands, strict=True))
+        self._sliced = [(param, param.cut) for param in region.body.params if param.cut]
+        self._body, self._index = Code({}), Var(name="piece")
+        self._after: list[Binding] = []
         self._pieces: dict[Atom, Atom] = {}
         self._lengths: dict[tuple[Size, Fraction, Size], Size] = {}
 
-    def write(
-        self,
-        result: Var,
-        guard: Atom | None,
-        shape: ShapeAtSample,
-    ) -> None:
+    def write(self, results: Sequence[Var], guard: Atom | None, shape: ShapeAtSample) -> None:
         """Where `guard` is false the axis facts may not hold, and there is one piece only."""
-        region, outer, body = self._region, self._outer, self._body
-        piece: Number = region.piece
+        tiling, outer, body = self._region.tiling, self._outer, self._body
+        piece: Number = tiling.piece
         if guard is not None:
             piece = outer.emit(
                 "Where", outer.emit("And", guard, self._is_large(shape)), piece, _WHOLE
@@ -73,45 +81,60 @@ class RegionLoop:
         trips = outer.at_least(
             outer.emit("Div", outer.add(length, outer.subtract(piece, 1)), piece), 1
         )
-        index, earlier = Var(name="piece"), Var(name="pieces")
-        start = body.emit("Mul", index, piece)
+        start = body.emit("Mul", self._index, piece)
         rest = body.subtract(body.subtract(length, start), piece)
-        self._lead = body.at_least(body.subtract(start, region.halo), 0) if region.halo else start
-        self._trail = body.at_least(body.subtract(rest, region.halo), 0)
-        if region.halo and region.alignment > 1:
-            steps = body.emit("Div", self._trail, region.alignment)
-            self._trail = body.multiply(steps, region.alignment)
-        for member in region.members:
+        self._lead = body.at_least(body.subtract(start, tiling.halo), 0) if tiling.halo else start
+        self._trail = body.at_least(body.subtract(rest, tiling.halo), 0)
+        if tiling.halo and tiling.alignment > 1:
+            steps = body.emit("Div", self._trail, tiling.alignment)
+            self._trail = body.multiply(steps, tiling.alignment)
+        for member in self._region.body.bindings:
             self._write_member(member)
-        computed = self._pieces[region.output]
-        if region.halo:
-            first = body.subtract(start, self._lead)
-            last = body.emit("Where", body.emit("Less", 0, rest), body.add(first, piece), END)
-            computed = body.emit("Slice", computed, first, last, region.axis)
-        if self._opset < LOOPS_CARRY_SEQUENCES:
-            joined = self._appended(index, earlier, computed)
-            function = Function([index, earlier], body.bindings, [joined])
-            loop(outer, outer.atom(trips), function, [carried_tensor(outer, result)])
-            return
-        dtype, pieces = DTYPE_CODES[known(result.type.dtype)], Var(name="pieces")
-        type = helper.make_sequence_type_proto(helper.make_tensor_type_proto(dtype, None))
-        function = Function(
-            [index, earlier], body.bindings, [body.emit("SequenceInsert", earlier, computed)]
-        )
-        loop(
-            outer,
-            outer.atom(trips),
-            function,
-            [(outer.emit("SequenceEmpty", dtype=dtype), pieces, type)],
-        )
-        outer.bindings.append(
-            Binding("ConcatFromSequence", (pieces,), [result], {"axis": region.axis})
-        )
+        carried = []
+        for result, inner in zip(results, self._region.body.results, strict=True):
+            computed, cut = self._pieces[inner], cut_of(inner)
+            if cut is None:
+                carried.append(self._summed(computed, result))
+                continue
+            if tiling.halo:
+                first = body.subtract(start, self._lead)
+                last = body.emit("Where", body.emit("Less", 0, rest), body.add(first, piece), END)
+                computed = body.emit("Slice", computed, first, last, cut.axis)
+            join = self._listed if self._opset >= LOOPS_CARRY_SEQUENCES else self._appended
+            carried.append(join(computed, result, cut.axis))
+        params = [self._index, *(each.param for each in carried)]
+        function = Function(params, body.bindings, [each.next for each in carried])
+        loop(outer, outer.atom(trips), function, [(c.first, c.last, c.type) for c in carried])
+        outer.bindings += self._after
 
-    def _appended(self, index: Var, earlier: Var, computed: Atom) -> Var:
+    def _summed(self, computed: Atom, result: Var) -> _Carried:
+        """Half precision would lose more with each piece."""
+        dtype, total = known(result.type.dtype), result
+        if dtype == "float16":
+            dtype, total = "float32", Var(name="total")
+            computed = self._body.emit("Cast", computed, to=DTYPE_CODES[dtype])
+            self._after.append(Binding("Cast", (total,), [result], {"to": DTYPE_CODES["float16"]}))
+        earlier, type = Var(name="total"), helper.make_tensor_type_proto(DTYPE_CODES[dtype], None)
+        added = self._body.emit("Add", earlier, computed)
+        return _Carried(Const.of(0, dtype), earlier, added, total, type)
+
+    def _listed(self, computed: Atom, result: Var, axis: int) -> _Carried:
+        """In a sequence, which is concatenated once."""
+        dtype = DTYPE_CODES[known(result.type.dtype)]
+        earlier, pieces = Var(name="pieces"), Var(name="pieces")
+        type = helper.make_sequence_type_proto(helper.make_tensor_type_proto(dtype, None))
+        self._after.append(Binding("ConcatFromSequence", (pieces,), [result], {"axis": axis}))
+        # One of its own for each result, since a loop may take over what it is given.
+        self._outer.bindings.append(
+            Binding("SequenceEmpty", (), [empty := Var()], {"dtype": dtype})
+        )
+        longer = self._body.emit("SequenceInsert", earlier, computed)
+        return _Carried(empty, earlier, longer, pieces, type)
+
+    def _appended(self, computed: Atom, result: Var, axis: int) -> _Carried:
         """The first piece, or all pieces so far as one tensor."""
-        joined = Var(Type(computed.type.dtype))
-        concat = Binding("Concat", (earlier, computed), [joined], {"axis": self._region.axis})
+        earlier, joined = Var(name="pieces"), Var(Type(computed.type.dtype))
+        concat = Binding("Concat", (earlier, computed), [joined], {"axis": axis})
         alone = Var(joined.type)
         branches = [
             Body("then_branch", Function([], [Binding("Identity", (computed,), [alone])], [alone])),
@@ -119,62 +142,59 @@ class RegionLoop:
         ]
         for branch in branches:
             close(branch)
-        is_first, result = self._body.emit("Equal", index, scalar(0)), Var(name="pieces")
-        self._body.bindings.append(Binding("If", (is_first,), [result], {}, branches))
-        return result
+        is_first, longer = self._body.emit("Equal", self._index, scalar(0)), Var(name="pieces")
+        self._body.bindings.append(Binding("If", (is_first,), [longer], {}, branches))
+        first, _, type = carried_tensor(self._outer, result)
+        return _Carried(first, earlier, longer, result, type)
 
     def _is_large(self, shape: ShapeAtSample) -> Atom:
         """Inputs that are no larger than one piece of the sample's may as well run whole."""
-        outer, sliced = self._outer, [atom for atom, cut in self._region.inputs() if cut]
-        one_piece = int(sum(math.prod(shape(atom)) for atom in sliced) * self._region.share)
-        counts: list[Number] = [outer.emit("Size", self._value(atom)) for atom in sliced]
+        outer, sliced = self._outer, [param for param, _ in self._sliced]
+        one_piece = int(sum(math.prod(shape(atom)) for atom in sliced) * self._region.tiling.share)
+        counts: list[Number] = [outer.emit("Size", self._wholes[atom]) for atom in sliced]
         return outer.emit("Less", one_piece, reduce(outer.add, counts))
 
     def _length(self, shape: ShapeAtSample) -> Number:
-        """The output's rows, or with a halo a little fewer; the last piece takes what is left."""
-        region = self._region
-        anchor, cut = next((atom, cut) for atom, cut in region.inputs() if cut is not None)
-        rows = self._outer.scale(self._outer.extent(self._value(anchor), cut.axis), 1 / cut.scale)
-        if not region.halo:
+        """The region's rows, or with a halo a little fewer; the last piece takes what is left."""
+        tiling, (anchor, cut) = self._region.tiling, self._sliced[0]
+        rows = self._outer.scale(self._outer.extent(self._wholes[anchor], cut.axis), 1 / cut.scale)
+        if not tiling.halo:
             return rows
-        lost = math.ceil(shape(anchor)[cut.axis] / cut.scale - region.length)
-        return self._outer.subtract(rows, lost + region.alignment + 1)
+        lost = math.ceil(shape(anchor)[cut.axis] / cut.scale - tiling.length)
+        return self._outer.subtract(rows, lost + tiling.alignment + 1)
 
     def _write_member(self, member: Binding) -> None:
-        region, body = self._region, self._body
-        cut = region.cuts[member.defines()[0]]
-        pairs = zip(member.operands, region.operand_cuts[member], strict=True)
-        operands = [atom and self._operand(atom, operand_cut) for atom, operand_cut in pairs]
-        if (place := axes.size_argument(member, cut.axis)) is not None:
+        body, cut = self._body, member.defines()[0].cut
+        operands = [atom and self._operand(atom) for atom in member.operands]
+        if cut is not None and (place := axes.size_argument(member, cut.axis)) is not None:
             index, entry = place
             (count,) = known(known(member.operands[index]).type.static_shape)
             trimmed = body.scale(body.add(self._lead, self._trail), cut.scale)
             trimmed = body.multiply(trimmed, self._outer.size(cut.outer))
             at_entry = body.multiply(trimmed, body.vector(*(int(i == entry) for i in range(count))))
             operands[index] = body.emit("Sub", known(operands[index]), at_entry)
-        results = [var and Var(self._piece_type(var, cut), var.name) for var in member.results]
+        results = [var and Var(self._piece_type(var), var.name) for var in member.results]
         self._pieces.update((a, b) for a, b in zip(member.results, results, strict=True) if a and b)
         piece = replace(member, operands=tuple(operands), results=results)
         body.bindings.append(with_local_weights(piece, body))
 
-    def _operand(self, atom: Atom, cut: Cut | None) -> Atom:
+    def _operand(self, atom: Atom) -> Atom:
         if atom in self._pieces:
             return self._pieces[atom]
-        whole = self._value(atom)
-        if cut is None:
+        whole, body = self._wholes.get(atom, atom), self._body
+        if (cut := cut_of(atom)) is None:
             return whole
-        body = self._body
         stop = body.subtract(
             self._outer.extent(whole, cut.axis), body.scale(self._trail, cut.scale)
         )
         first = body.scale(self._lead, cut.scale)
-        return body.emit("Slice", whole, first, stop, cut.axis, type=self._piece_type(atom, cut))
+        return body.emit("Slice", whole, first, stop, cut.axis, type=self._piece_type(atom))
 
-    def _piece_type(self, atom: Atom, cut: Cut) -> Type:
+    def _piece_type(self, atom: Atom) -> Type:
         """Equal sizes that are trimmed alike stay equal, whether or not the guard holds."""
-        type = self._proven(atom)
-        if type.shape is None:
-            return Type(type.dtype)
+        type, cut = self._proven(atom), cut_of(atom)
+        if type.shape is None or cut is None:
+            return Type(type.dtype, type.shape)
         length = self._lengths.setdefault(
             (type.shape[cut.axis], cut.scale, cut.outer), sizes.symbol()
         )

@@ -9,8 +9,9 @@ from tensorcse.dialects.onnx import OnnxDialect, axes
 from tensorcse.dialects.onnx.code import Code
 from tensorcse.dialects.onnx.protos import DTYPE_CODES
 from tensorcse.ir import sizes
-from tensorcse.ir.axes import CHUNKED, Cut, Region
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.ir.regions import Region
 from tensorcse.ir.types import Type
 from tensorcse.passes.dead_code import remove_dead_code
 from tensorcse.passes.lifting import rewire
@@ -126,8 +127,8 @@ class _Writer:
             results = [
                 var and Var(self._proven(var), var.name, var.origin) for var in binding.results
             ]
-            if binding.op == CHUNKED:
-                self._write_loop(binding.origin, results[0] or Var())
+            if isinstance(binding, Region):
+                self._write_loop(binding, [*filter(None, results)])
             else:
                 self._write(binding, results)
             self._values.update(
@@ -181,9 +182,10 @@ class _Writer:
             rewire(twin, lambda atom: fenced if atom is held else atom)
         self._code.bindings.append(twin)
 
-    def _write_loop(self, region: Region, result: Var) -> None:
+    def _write_loop(self, region: Region, results: list[Var]) -> None:
         assert self._assumptions is not None
         sample = Sample(self._assumptions.values)
-        loop = loops.RegionLoop(region, self._code, self._value, self._proven, self._dialect.opset)
+        operands = list(map(self._value, region.uses()))
+        loop = loops.RegionLoop(region, self._code, operands, self._proven, self._dialect.opset)
         guard = self._assumptions.guard(self._code)
-        loop.write(result, guard, sample.shape)
+        loop.write(results, guard, sample.shape)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.program import Atom, Binding, Function, Var
+from tensorcse.ir.regions import Region
 from tensorcse.plan.runtime import Holding, Usage
 from tensorcse.plan.sample import Sample
 from tensorcse.targets.onnxruntime.memory.arena import Block
@@ -48,12 +48,12 @@ class Tracer:
     def _trace(
         self, bindings: Sequence[Binding], results: Sequence[Atom], region: Region | None
     ) -> list[Block]:
-        share = 1.0 if region is None else region.share
+        share = 1.0 if region is None else region.tiling.share
         born, dying = self._assign(bindings, results, region)
         trace: list[Block] = []
         for step, binding in enumerate(bindings):
-            if binding.op == CHUNKED:
-                trace += self._loop(binding.origin, born[step])
+            if isinstance(binding, Region):
+                trace += self._loop(binding, born[step])
             else:
                 for body in binding.bodies:
                     trace += self.plain_trace(body.function)
@@ -88,7 +88,7 @@ class Tracer:
     ) -> tuple[Mapping[int, list[Block]], Mapping[int, list[Block]]]:
         """The blocks that each step allocates, and those that it frees."""
         last, outputs = self._last_reads(bindings, results), set(results)
-        share = 1.0 if region is None else region.share
+        share = 1.0 if region is None else region.tiling.share
         buffer_of: dict[Atom | None, _Buffer] = {}
         born: defaultdict[int, list[Block]] = defaultdict(list)
         ending: defaultdict[int, list[_Buffer]] = defaultdict(list)
@@ -96,7 +96,10 @@ class Tracer:
         buffers: list[_Buffer] = []
         for step, binding in enumerate(bindings):
             holding, base, _ = self.usages.get(binding, _PLAIN)
-            for result in binding.defines() if holding in (Holding.OWN, Holding.VIEW) else ():
+            is_stored = holding in (Holding.OWN, Holding.VIEW)
+            for result in binding.defines():
+                if not is_stored and not (region and result in outputs):
+                    continue
                 look = None if region else self.look(result)
                 operand = None if base is None else binding.operands[base]
                 buffer = buffer_of.get(operand)
@@ -108,7 +111,7 @@ class Tracer:
                 elif not (buffer and buffer.last_step == step and self._fits(binding, region)):
                     buffer = idle[look].pop() if look is not None and idle[look] else None
                 if buffer is None:
-                    nbytes = int(self.sample.nbytes(result) * share)
+                    nbytes = int(self.sample.nbytes(result) * (share if result.cut else 1))
                     block = Block(nbytes, region is None and result not in outputs, result)
                     buffers.append(buffer := _Buffer(block, look, -1))
                     born[step].append(block)
@@ -132,32 +135,33 @@ class Tracer:
         return look is not None and look == self.look(next(binding.uses()))
 
     def _loop(self, region: Region, joined: list[Block]) -> list[Block]:
-        """Each trip slices the inputs, runs the members, and adds a copy of its piece to a list."""
-        cut = [atom for atom, how in region.inputs() if how is not None]
-        body = self._trace(_with_slices(region, cut), [region.output], region)
-        *computing, computed = body
-        piece = self.sample.nbytes(region.output) * region.piece // max(region.length, 1)
+        """Each trip slices the inputs, runs the body, and adds a copy of each piece to a list."""
+        tiling, count = region.tiling, len(region.results)
+        body = self._trace(_with_slices(region.body), region.body.results, region)
+        computing, computed = body[:-count], body[-count:]
         trace: list[Block] = []
-        if not self.in_sequences:
-            whole, earlier = self.sample.nbytes(region.output), list[Block]()
-            for trip in range(1, region.trips + 1):
-                longer = Block(min(whole, trip * piece))
-                traced = trip <= _TRACED_TRIPS or trip == region.trips
-                trace += [*computing, longer, computed] if traced else [longer]
-                trace += earlier
-                earlier = [longer]
-            return [*trace, *joined, *earlier]
-        pieces = [Block(piece) for _ in range(region.trips)]
-        for kept in pieces[:_TRACED_TRIPS]:
-            trace += (*computing, kept, computed)
-        return [*trace, *pieces[_TRACED_TRIPS:], *joined, *pieces]
+        kept: list[list[Block]] = [[] for _ in region.results]
+        for trip in range(1, tiling.trips + 1):
+            new, freed = [], []
+            for blocks, (var, cut) in zip(kept, region.outputs, strict=True):
+                whole = self.sample.nbytes(var)
+                piece = whole * tiling.piece // tiling.length
+                if cut is None or not self.in_sequences:  # it replaces what was there
+                    piece = whole if cut is None else min(whole, trip * piece)
+                    freed += blocks
+                    blocks.clear()
+                blocks.append(block := Block(piece))
+                new.append(block)
+            is_traced = trip <= _TRACED_TRIPS or (trip == tiling.trips and not self.in_sequences)
+            trace += [*computing, *new, *computed, *freed] if is_traced else [*new, *freed]
+        return [*trace, *joined, *(block for blocks in kept for block in blocks)]
 
 
-def _with_slices(region: Region, cut: Sequence[Atom]) -> list[Binding]:
-    """The members, with a stand-in that makes each cut input just before its first reader."""
-    waiting = {atom for atom in cut if isinstance(atom, Var)}
+def _with_slices(body: Function) -> list[Binding]:
+    """With a stand-in that makes each cut input just before its first reader."""
+    waiting = {param for param in body.params if param.cut}
     bindings = []
-    for member in region.members:
+    for member in body.bindings:
         for atom in member.uses():
             if isinstance(atom, Var) and atom in waiting:
                 waiting.remove(atom)

@@ -10,8 +10,9 @@ from tensorcse.cost.kernels import LOOKUP
 from tensorcse.dialects.aten import AtenDialect, calls, fake_values, layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
-from tensorcse.ir.axes import CHUNKED, Cut, Region
-from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.ir.axes import Cut
+from tensorcse.ir.program import Atom, Binding, Function, Module, Var, boundary_of
+from tensorcse.ir.regions import Region, Tiled, has_sums
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Shape, Type
 from tensorcse.plan.problem import Problem
@@ -21,7 +22,9 @@ from tensorcse.plan.state import State
 from tensorcse.targets.torch import demands
 from tensorcse.targets.torch.eager import estimated_workspaces, measured_workspaces
 from tensorcse.targets.torch.eager.estimated_workspaces import has_gaps
-from tensorcse.targets.torch.pieces import Pieces, Window, shape_of, windows
+from tensorcse.targets.torch.pieces import Pieces
+from tensorcse.targets.torch.traced_numbers import TracedNumbers
+from tensorcse.targets.torch.windows import Window, shape_of, windows
 
 _HEAP_BYTES = 31 << 20  # from 32 MiB on, glibc maps each block anew, and every page faults
 _LOOKUPS = tables.names("aten", "_unsafe_index embedding gather index index_select")
@@ -43,6 +46,8 @@ class EagerRuntime(Runtime):
     """The most bytes that a kernel may make, for it to be run to measure its workspace."""
     shortest: Sample | None = None
     """The least sizes at which every piece is to have rows of its own."""
+    may_overlap = True
+    """Whether only the pieces of a sum need that. Others then just repeat work."""
 
     def __init__(self, module: Module, sample: Sample) -> None:
         super().__init__(module, _main_device(module.main, sample))
@@ -57,8 +62,10 @@ class EagerRuntime(Runtime):
 
     def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
         usages = {binding: self.usage(binding) for binding in function.bindings}
-        for place, binding in enumerate(function.bindings):
-            if binding.op == CHUNKED and (atom := self._spare_input(function, place)):
+        for place, binding in enumerate(function.bindings if boundary_of(function) is None else ()):
+            if isinstance(binding, Region) and (
+                atom := self._spare_input(function, place, binding)
+            ):
                 usages[binding] = usages[binding]._replace(base=binding.operands.index(atom))
         return usages
 
@@ -73,20 +80,18 @@ class EagerRuntime(Runtime):
             traits |= {"depthwise": depth == 1, "pointwise": max(window, default=1) == 1}
         return name.removeprefix("aten."), *(word for word, holds in traits.items() if holds)
 
-    def overwritable(self, region: Region) -> list[Atom]:
-        output, inputs = region.output, region.inputs()
-        if region.halo or region.results or self.least_rows(shape_of(output)[region.axis]) > 1:
+    def overwritable(self, region: Tiled) -> list[Atom]:
+        (output, own), *others = region.outputs
+        if region.tiling.halo or others or own is None or self.least_rows(region.tiling.rows) > 1:
             return []
-        reads = Counter(atom for atom, _ in inputs)
-        own = region.cuts[output]
-        return [a for a, cut in inputs if (a.type, cut, reads[a]) == (output.type, own, 1)]
+        reads = Counter(atom for atom, _ in region.inputs)
+        return [a for a, cut in region.inputs if (a.type, cut, reads[a]) == (output.type, own, 1)]
 
-    def _spare_input(self, function: Function, place: int) -> Atom | None:
+    def _spare_input(self, function: Function, place: int, chunked: Region) -> Atom | None:
         """An input of the region at `place` that nothing reads after it, in any valid order."""
-        chunked = function.bindings[place]
-        if not (candidates := self.overwritable(chunked.origin)):
+        if not (candidates := self.overwritable(chunked)):
             return None
-        needed, ancestors = set(chunked.uses()), {chunked}
+        needed, ancestors = set(chunked.uses()), set[Binding]([chunked])
         for binding in reversed(function.bindings[:place]):
             if not needed.isdisjoint(binding.defines()):
                 ancestors.add(binding)
@@ -94,12 +99,14 @@ class EagerRuntime(Runtime):
         for atom in candidates:
             sharers: set[Atom] = set()
             for binding in function.bindings:
-                if atom in binding.defines() and self.may_overwrite(binding, chunked.origin):
+                if atom in binding.defines() and self.may_overwrite(binding, chunked):
                     sharers.add(atom)
                 elif not sharers.isdisjoint(binding.uses()):
                     if binding not in ancestors:
                         break
-                    if binding.op != CHUNKED and sharers & {*self.dialect.aliases(binding)}:
+                    if not isinstance(binding, Region) and sharers & {
+                        *self.dialect.aliases(binding)
+                    }:
                         sharers.update(binding.defines())
             else:
                 if sharers & {*chunked.uses()} == {atom} and sharers.isdisjoint(function.results):
@@ -109,11 +116,11 @@ class EagerRuntime(Runtime):
     def may_overwrite(self, producer: Binding, region: Region) -> bool:
         """Whether its results surely have storage of their own."""
         is_fresh = producer.op.startswith(tables.BUILT_IN) and not self.dialect.aliases(producer)
-        return is_fresh or producer.op == CHUNKED
+        return is_fresh or isinstance(producer, Region)
 
     def usage(self, binding: Binding) -> Usage:
-        if binding.op == CHUNKED:
-            return Usage(workspace=self._piece_memory(binding.origin))
+        if isinstance(binding, Region):
+            return Usage(workspace=self._piece_memory(binding))
         types = (var.type for var in binding.defines())
         if binding.op == "get_attr" or not any(map(self.is_counted, types)):
             return Usage(Holding.RESIDENT)
@@ -145,34 +152,29 @@ class EagerRuntime(Runtime):
         return self.peak(planned.function)
 
     def peak(self, function: Function) -> int:
-        return State.initial(Problem(function, self, self.sample)).peak
+        return State.initial(Problem(function, self, self.sample, as_written=True)).peak
 
     def _piece_memory(self, region: Region) -> int:
         window = self._longest(region)
-        inputs = {
-            (atom, cut): Var(
-                atom.type if cut is None else window.piece_type(atom, cut),
-                origin=getattr(atom, "origin", None),
-            )
-            for atom, cut in region.inputs()
-        }
-        members = window.members(inputs, Builder(self.module.main.params))
+        params = region.body.params
+        inputs = [Var(window.piece_type(p, p.cut), origin=p.origin) for p in params]
+        members = window.members(region.body, inputs, Builder(self.module.main.params))
         with_gaps = {
             var
-            for (_, cut), var in inputs.items()
-            if cut is not None and math.prod(self.sample.shape(var)[: cut.axis]) > 1
+            for param, var in zip(params, inputs, strict=True)
+            if param.cut and math.prod(self.sample.shape(var)[: param.cut.axis]) > 1
         }
         copied = {b.operands[0] for b in members.bindings if operator_name(b) in self.copy_slices}
         self._close_gaps(region, members, with_gaps)
-        members = demands.met(members, region, window.lead, Builder(self.module.main.params))
-        sums = (var for var in region.outputs if var not in region.cuts)
+        members = demands.met(members, region, window, Builder(self.module.main.params))
+        sums = (var for var, cut in region.outputs if cut is None)
         widened = [var for var in sums if var.type.dtype in ("float16", "bfloat16")]  # to float32
         return self.peak(members) + sum(map(self.sample.nbytes, [*(with_gaps & copied), *widened]))
 
     def _close_gaps(self, region: Region, piece: Function, with_gaps: set[Var]) -> None:
         """A piece has the strides of the whole only if it is a view of a sliced input."""
         sliced = set[Atom | None](with_gaps)
-        for whole, binding in zip(region.members, piece.bindings, strict=True):
+        for whole, binding in zip(region.body.bindings, piece.bindings, strict=True):
             name = operator_name(binding)
             if name in tables.VIEWS - tables.RESHAPES and binding.operands[0] in sliced:
                 sliced.update(binding.defines())
@@ -187,9 +189,7 @@ class EagerRuntime(Runtime):
     def _longest(self, region: Region) -> Window:
         return min(self._windows(region), key=lambda window: self.sample.size(window.trimmed))
 
-    def largest_piece(self, region: Region, atom: Atom) -> Shape:
-        if (cut := region.cuts.get(atom)) is None:
-            return shape_of(atom)
+    def largest_piece(self, region: Tiled, atom: Atom, cut: Cut | None) -> Shape:
         window = self._windows(region)[-1]  # along a dynamic axis, it takes what is left over
         return window.piece_type(atom, cut).shape or ()
 
@@ -197,11 +197,13 @@ class EagerRuntime(Runtime):
         taken = (var for var in binding.defines() if var.origin is not None)
         return all(0 not in shape_of(atom) for atom in (*binding.uses(), *taken))
 
-    def most_trips(self, region: Region) -> int:
-        length = shape_of(region.output)[region.axis]
-        if self.shortest is None or isinstance(length, int):
+    def most_trips(self, region: Tiled) -> int:
+        rows = region.tiling.rows
+        if isinstance(rows, int) or (self.may_overlap and not has_sums(region)):
             return self.most_pieces
-        units = self.shortest.size(length) // region.alignment
+        if self.shortest is None or not self.dialect.exact_sizes:  # nothing would guard its rows
+            return 1
+        units = self.shortest.size(rows) // region.tiling.alignment
         return min(self.most_pieces, units // self._fewest_units)
 
     @property
@@ -219,25 +221,24 @@ class EagerRuntime(Runtime):
         """PyTorch compiles a size of 1 apart from all others."""
         return 1 if isinstance(length, int) and self.dialect.exact_sizes else 2
 
-    def _windows(self, region: Region, *, disjoint: bool = False) -> list[Window]:
-        least = self.least_rows(shape_of(region.output)[region.axis])
-        return windows(region, least, disjoint=disjoint or bool(region.results))
+    def _windows(self, region: Tiled, *, disjoint: bool = False) -> list[Window]:
+        least = self.least_rows(region.tiling.rows)
+        return windows(region.tiling, least, disjoint=disjoint or has_sums(region))
 
-    def write_region(self, binding: Binding, usage: Usage, pieces: Pieces) -> None:
-        region: Region = binding.origin
-        # Its pieces may not overlap, so a shorter input has to compile anew.
-        if region.results and not isinstance(shape_of(region.output)[region.axis], int):
-            rows = region.output.origin.meta["val"].shape[region.axis]
-            fake_values.guard(rows >= self._fewest_units * region.trips * region.alignment)
-        overwritten = None if usage.base is None else binding.operands[usage.base]
-        pieces.write(self._windows(binding.origin, disjoint=overwritten is not None), overwritten)
+    def write_region(self, region: Region, usage: Usage, pieces: Pieces) -> None:
+        tiling = region.tiling
+        # The pieces of a sum may not overlap, so a shorter input has to compile anew.
+        if has_sums(region) and not isinstance(tiling.rows, int):
+            rows = TracedNumbers(self.module.main).number(tiling.rows)
+            fake_values.guard(rows >= self._fewest_units * tiling.trips * tiling.alignment)
+        pieces.write(region, self._windows(region, disjoint=usage.base is not None), usage.base)
 
     def realize(self, planned: Planned) -> Function:
         out = Builder(planned.function.params)
         pieces = Pieces(out, self.sample, exact_sizes=self.dialect.exact_sizes)
         usages = self.usages(planned.function, self.sample)
         for binding in planned.function.bindings:
-            if binding.op == CHUNKED:
+            if isinstance(binding, Region):
                 self.write_region(binding, usages[binding], pieces)
             else:
                 out.bindings.append(binding)

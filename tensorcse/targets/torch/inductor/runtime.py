@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import operator
 from collections import Counter, defaultdict
+from collections.abc import Set
 from dataclasses import replace
 from itertools import accumulate
 
@@ -13,9 +13,9 @@ from tensorcse.dialects.aten import layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.dialects.aten.effects import written_copies
-from tensorcse.ir.axes import CHUNKED, Region
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Module, Var, boundary_of
+from tensorcse.ir.regions import Region
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
@@ -45,19 +45,20 @@ class InductorRuntime(EagerRuntime):
     name = "inductor"
     margin = 0.95
     copy_slices = tables.RESHAPES
-    _isolated: frozenset[Binding] = frozenset()
-    _overwrites_saved = False  # only without a budget
+    overwrites_saved = True
+    """Whether the backward pass may reuse the buffers that were saved for it."""
 
     def __init__(self, module: Module, sample: Sample) -> None:
         super().__init__(module, sample)
         # On a CPU, a piece that makes its own constants needs more memory than is predicted.
         self._constants = Constants([] if self.device == "cpu" else module.main.bindings)
 
-    def order(self, function: Function) -> list[Binding]:
+    def order(self, function: Function, apart: Set[Binding] = frozenset()) -> list[Binding]:
+        """`apart` are fused with nothing."""
         if self.dialect.differentiated:  # it reorders for locality only in inference
             return function.bindings
         bindings = self.next_to_users(function)
-        return self._with_twins_fused(replace(function, bindings=bindings))
+        return self._with_twins_fused(replace(function, bindings=bindings), apart)
 
     def next_to_users(self, function: Function) -> list[Binding]:
         """A pure operator sinks to its first user, unless an effect comes between."""
@@ -75,9 +76,11 @@ class InductorRuntime(EagerRuntime):
                     waiting.pop(var, None)
 
         for binding in function.bindings:
-            if binding.op != CHUNKED and Permit.DUPLICATE not in self.dialect.permits(binding):
+            if not isinstance(binding, Region) and Permit.DUPLICATE not in self.dialect.permits(
+                binding
+            ):
                 place([binding, *reversed(waiting.values())])
-            elif binding.op == CHUNKED or operator_name(binding) in tables.ATTENTION:
+            elif isinstance(binding, Region) or operator_name(binding) in tables.ATTENTION:
                 place([binding])
             else:
                 waiting.update(dict.fromkeys(binding.defines(), binding))
@@ -85,7 +88,7 @@ class InductorRuntime(EagerRuntime):
         place([*reversed(waiting.values())])
         return list(placed)
 
-    def _with_twins_fused(self, function: Function) -> list[Binding]:
+    def _with_twins_fused(self, function: Function, apart: Set[Binding]) -> list[Binding]:
         """Formulas of one shape over the same buffers run as one kernel, in the first's place."""
         usages, reads = self._analyse(function)
         twins: dict[object, list[list[tuple[int, Binding]]]] = defaultdict(list)
@@ -93,7 +96,7 @@ class InductorRuntime(EagerRuntime):
         for binding in function.bindings:
             if usages[binding].holding is Holding.OWN:
                 kernels += _scheduled_nodes(binding)
-                if self.is_formula(binding) and reads[binding] and binding not in self._isolated:
+                if self.is_formula(binding) and reads[binding] and binding not in apart:
                     key = binding.defines()[0].type.shape, reads[binding]
                     twins[key].append([(kernels, binding)])
         joining = {
@@ -101,7 +104,9 @@ class InductorRuntime(EagerRuntime):
             for groups in twins.values()
             for group in _merge_neighbours(groups)
         }
-        if any(map(self.dialect.writes, (b for b in function.bindings if b.op != CHUNKED))):
+        if any(
+            map(self.dialect.writes, (b for b in function.bindings if not isinstance(b, Region)))
+        ):
             return function.bindings
         producers = {var: binding for binding in function.bindings for var in binding.defines()}
         placed: dict[Binding, None] = {}
@@ -126,7 +131,7 @@ class InductorRuntime(EagerRuntime):
         overwritten = {
             binding.operands[usage.base]
             for binding, usage in usages.items()
-            if binding.op == CHUNKED and usage.base is not None
+            if isinstance(binding, Region) and usage.base is not None
         }
         sums = (b for b in function.bindings if operator_name(b) == "aten.sum")
         reduced = {atom for binding in sums for atom in binding.uses()}
@@ -138,7 +143,7 @@ class InductorRuntime(EagerRuntime):
         reusable: set[Atom] = set()
         run: dict[Binding, Buffers] = {}  # since the last library call, and all that each needs
         for binding in function.bindings:
-            if binding.op == BOUNDARY and not self._overwrites_saved:
+            if binding.op == BOUNDARY and not self.overwrites_saved:
                 reusable.clear()
             tensors = [atom for atom in binding.uses() if self.is_counted(atom.type)]
             read = reads[binding] = frozenset(x for a in tensors for x in loads.get(a, (a,)))
@@ -245,7 +250,7 @@ class InductorRuntime(EagerRuntime):
     def may_overwrite(self, producer: Binding, region: Region) -> bool:
         """Only the image that a region made is known to have the layout that Inductor prefers."""
         if convolves(region):
-            return producer.op == CHUNKED
+            return isinstance(producer, Region)
         return super().may_overwrite(producer, region)
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
@@ -253,9 +258,7 @@ class InductorRuntime(EagerRuntime):
 
         It does so up to the peak that it expects, which leaves out that kernels work in place.
         """
-        stock = copy.copy(self)
-        stock._overwrites_saved = True
-        state = State.initial(Problem(function, stock, sample))
+        state = State.initial(Problem(function, self, sample))
         live, expected = state.live.copy(), state.live * 0
         for buffer, end in state.ends.items():
             expected[buffer.start : end + 1] += buffer.nbytes
@@ -279,11 +282,8 @@ class InductorRuntime(EagerRuntime):
         return int(live.max(initial=0))
 
     def working_memory(self, planned: Planned, sample: Sample) -> int:
-        self._isolated = self.kept_apart(planned)
-        try:
-            return self.peak(planned.function)
-        finally:
-            self._isolated = frozenset()
+        order = self.order(planned.function, self.kept_apart(planned))
+        return self.peak(replace(planned.function, bindings=order))
 
     def kept_apart(self, planned: Planned) -> frozenset[Binding]:
         """The copies that Inductor would compute in one kernel with their originals."""
@@ -309,7 +309,7 @@ class InductorRuntime(EagerRuntime):
         apart, usages = self.kept_apart(planned), self.usages(function, self.sample)
         inlined: dict[Atom, Binding] = {}
         for binding in function.bindings:
-            if binding.op == CHUNKED:
+            if isinstance(binding, Region):
                 self.write_region(binding, usages[binding], subgraphs)
             elif binding in apart:
                 subgraphs.isolate(binding, inlined)
@@ -318,7 +318,9 @@ class InductorRuntime(EagerRuntime):
                 is_free = planned.usages[binding].holding in (Holding.FUSED, Holding.VIEW)
                 if is_free and Permit.DUPLICATE in self.dialect.permits(binding):
                     inlined.update(dict.fromkeys(binding.defines(), binding))
-            if binding.op == BOUNDARY or (binding.op != CHUNKED and self.dialect.writes(binding)):
+            if binding.op == BOUNDARY or (
+                not isinstance(binding, Region) and self.dialect.writes(binding)
+            ):
                 inlined.clear()
         results = subgraphs.with_traced_strides(function.results)
         return replace(self.module.main, bindings=out.bindings, results=results)

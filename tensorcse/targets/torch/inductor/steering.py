@@ -6,8 +6,8 @@ values that the plan stores, which holds their operands.
 
 from __future__ import annotations
 
-import copy
 import math
+from collections.abc import Set
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -19,8 +19,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tensorcse.dialects.aten import tables
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.dialects.aten.fake_values import is_dense
-from tensorcse.ir.axes import members_of
 from tensorcse.ir.program import Atom, Binding, Function, Var, boundary_of
+from tensorcse.ir.regions import Region
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
 from tensorcse.plan.sample import Sample
@@ -96,11 +96,10 @@ class SteeredRuntime(InductorRuntime):
     """Inductor with `OPTIONS`."""
 
     always_realizes = True
-    _as_written = False
+    overwrites_saved = False
 
-    def order(self, function: Function) -> list[Binding]:
-        keeps = self._as_written or self.dialect.differentiated
-        return function.bindings if keeps else self.next_to_users(function)
+    def order(self, function: Function, apart: Set[Binding] = frozenset()) -> list[Binding]:
+        return function.bindings if self.dialect.differentiated else self.next_to_users(function)
 
     def unplanned_memory(self, function: Function, sample: Sample) -> int:
         stock = InductorRuntime(self.module, sample)
@@ -166,26 +165,38 @@ class SteeredRuntime(InductorRuntime):
         for binding in planned.function.bindings:
             if planned.usages[binding].holding is Holding.OWN and not self.is_generated(binding):
                 seen.clear()
-            near.update([binding] * (binding.origin in seen))
+            if binding.origin in seen:
+                near.add(binding)
             seen.add(binding.origin)
         return super().kept_apart(planned) & near
 
     def peak(self, function: Function) -> int:
-        literal = copy.copy(self)
-        literal._as_written = True
-        state = State.initial(Problem(function, literal, self.sample))
+        state = State.initial(Problem(function, self, self.sample, as_written=True))
         if boundary_of(function) is not None:
             self._hold_relaid_inputs(state)
         return state.peak
 
     def _hold_relaid_inputs(self, state: State) -> None:
         """The channels-last copies of the caller's weights and images are what gets saved."""
-        members = (m for b in filter(None, state.slots) for m in members_of(b))
-        convolutions = (m for m in members if operator_name(m) in tables.CONVOLUTIONS)
-        read = {atom for each in convolutions for atom in each.operands[:2] if atom}
+        read = _convolved(state.problem.function)
         for atom in read.intersection(state.problem.function.params):
             _, channels, *extents = self.sample.shape(atom)
             is_copied = len(extents) == 2 and min(channels, math.prod(extents)) > 1
             if is_copied and self.is_contiguous(atom):
                 uses = state.users[atom]
                 state.live[min(uses) : max(uses) + 1] += self.sample.nbytes(atom)
+
+
+def _convolved(function: Function) -> set[Atom]:
+    """The images and weights of its convolutions, within regions too."""
+    found: set[Atom] = set()
+    for binding in function.bindings:
+        if isinstance(binding, Region):
+            inner, pairs = (
+                _convolved(binding.body),
+                zip(binding.uses(), binding.body.params, strict=True),
+            )
+            found.update(atom for atom, param in pairs if param in inner)
+        elif operator_name(binding) in tables.CONVOLUTIONS:
+            found.update(filter(None, binding.operands[:2]))
+    return found

@@ -10,15 +10,17 @@ import torch
 from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
 from tensorcse.importers.fx import RETURNS
-from tensorcse.ir.axes import Cut, Region
+from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Body, Function, Opaque, Slot, Var
+from tensorcse.ir.regions import Region
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import UNKNOWN
 from tensorcse.plan.sample import Sample
 from tensorcse.support import torch_private
 from tensorcse.targets.torch import demands
 from tensorcse.targets.torch.inductor.ops import CALLED, DENSE, ROWS
-from tensorcse.targets.torch.pieces import Pieces, Window, constant, shape_of
+from tensorcse.targets.torch.pieces import Pieces, constant
+from tensorcse.targets.torch.windows import Window, reading_all, shape_of
 
 _ = torch_private.inductor_prims  # registers operators that its graphs hold
 
@@ -109,8 +111,10 @@ class Subgraphs(Pieces):
             stride=list(map(self.out.number, strides)),
         )
 
-    def run(self, window: Window, members: Function, totals: list[Var]) -> list[Var]:
-        self._trips = window.region.trips
+    def run(
+        self, region: Region, window: Window, members: Function, totals: list[Var]
+    ) -> list[Var]:
+        self._trips = window.tiling.trips
         members = self._as_body(members)
         # Unread, but they make the piece wait until the last is stored.
         members.params += map(self._squeezed, totals)
@@ -119,7 +123,7 @@ class Subgraphs(Pieces):
             for binding in members.bindings
         ]
         results = [Var(atom.type) for atom in members.results]
-        self._invoke(members, (window.region, window.trimmed), results)
+        self._invoke(members, (region, window.trimmed), results)
         return results
 
     def _squeezed(self, total: Var) -> Var:
@@ -158,10 +162,7 @@ class Subgraphs(Pieces):
             needed |= found
             pending += found
         bindings = [*(b for b in self.out.bindings if b in needed), binding]
-        made = {var for each in bindings for var in each.defines()}
-        read = dict.fromkeys(atom for each in bindings for atom in each.uses() if atom not in made)
-        params = [atom for atom in read if isinstance(atom, Var)]
-        self._invoke(Function(params, bindings, [*binding.defines()]), binding, binding.defines())
+        self._invoke(reading_all(bindings, binding.defines()), binding, binding.defines())
 
     def _stretching_within(self, function: Function) -> Function:
         """With one row of each stretched axis passed in.
@@ -207,4 +208,6 @@ class Subgraphs(Pieces):
 
 
 def convolves(region: Region) -> bool:
-    return any(calls.operator_name(member) in tables.CONVOLUTIONS for member in region.members)
+    return any(
+        calls.operator_name(member) in tables.CONVOLUTIONS for member in region.body.bindings
+    )

@@ -1,4 +1,4 @@
-"""How a cut of a binding's results passes to its operands."""
+"""How one binding runs on pieces, from the dialect's axis facts alone."""
 
 from __future__ import annotations
 
@@ -15,28 +15,46 @@ from tensorcse.ir.types import Shape
 if TYPE_CHECKING:
     from tensorcse.plan.problem import Problem, Step
 
+Cuts = tuple[Cut | None, ...]
+"""Each is the one object that `Problem.cuts` holds for it, so that `is` compares them."""
 
-class Passage(NamedTuple):
-    """Margins are in rows of the region's output."""
 
-    cuts: tuple[Cut | None, ...]
-    margins: Sequence[Fraction | int]
-    widest: Fraction | int
+class Slicing(NamedTuple):
+    """Attributes:
+
+    results: For each value that it defines. A tensor without a cut is a sum over the pieces.
+    operands: None for one that is read whole.
+    margins: For each operand, the further rows of the region that it needs on either side.
+    """
+
+    results: Cuts
+    operands: Cuts
     alignment: int
+    margins: Sequence[Fraction | int] = ()
+    widest_margin: Fraction | int = 0
+    sums: bool = False
 
 
-def passage(problem: Problem, step: Step, cut: Cut) -> Passage | None:
-    """`cut` must be the one object that `Problem.cuts` holds for it."""
-    if id(cut) not in step.passages:
-        step.passages[id(cut)] = _passage(problem, step.binding, cut)
-    return step.passages[id(cut)]
+def making(problem: Problem, step: Step, cut: Cut) -> Slicing | None:
+    """How it gives all its results in that cut."""
+    if id(cut) not in step.slicings:
+        step.slicings[id(cut)] = _making(problem, step.binding, cut)
+    return step.slicings[id(cut)]
 
 
-def onward(problem: Problem, step: Step, index: int, cut: Cut) -> list[Cut]:
-    """The cuts of its results that may lead back to this cut of an operand."""
-    if (key := (index, id(cut))) not in step.onward:
-        step.onward[key] = list(_onward(problem, step.binding, index, cut))
-    return step.onward[key]
+def touching(
+    problem: Problem, step: Step, binding: Binding, value: Atom, cut: Cut
+) -> Slicing | None:
+    """How it makes or reads that value in that cut, with no halo. `binding` may be a copy."""
+    made = value in binding.results
+    index = binding.defines().index(value) if made else binding.operands.index(value)  # type: ignore[arg-type]
+    if (key := (made, index, id(cut))) not in step.slicings:
+        results = [cut] if made else _onward(problem, step.binding, index, cut)
+        found = [*(making(problem, step, own) for own in results), *_summing(problem, step, cut)]
+        plain = (each for each in found if each and not each.widest_margin)
+        fitting = (s for s in plain if (s.results if made else s.operands)[index] is cut)
+        step.slicings[key] = next(fitting, None)
+    return step.slicings[key]
 
 
 def _onward(problem: Problem, binding: Binding, index: int, cut: Cut) -> Iterator[Cut]:
@@ -56,7 +74,7 @@ def _onward(problem: Problem, binding: Binding, index: int, cut: Cut) -> Iterato
             yield problem.cuts.setdefault(found, found)
 
 
-def _passage(problem: Problem, binding: Binding, cut: Cut) -> Passage | None:
+def _making(problem: Problem, binding: Binding, cut: Cut) -> Slicing | None:
     follows = problem.dialect.follows(binding, cut.axis)
     if follows is None or not problem.runtime.may_cut(binding, cut):
         return None
@@ -71,13 +89,33 @@ def _passage(problem: Problem, binding: Binding, cut: Cut) -> Passage | None:
         else:
             cuts.append(problem.cuts.setdefault(operand, operand))
             margins.append(follow.margin and follow.margin / operand.scale)
-    if (rows := alignment(binding, follows, cuts)) is None:
+    if (rows := _alignment(binding, follows, cuts)) is None:
         return None
-    return Passage(tuple(cuts), margins, max(margins, default=0), rows)
+    results = tuple(None if var.type.shape is None else cut for var in binding.defines())
+    return Slicing(results, tuple(cuts), rows, margins, max(margins, default=0))
 
 
-def alignment(binding: Binding, follows: Follows, cuts: Sequence[Cut | None]) -> int | None:
-    """The fewest rows of the region's output by which these cuts of its operands can be trimmed.
+def _summing(problem: Problem, step: Step, cut: Cut) -> Iterator[Slicing]:
+    """Along each axis that it sums over, at the scale of `cut`."""
+
+    def along(axis: int) -> Cut:
+        return problem.cuts.setdefault(new := cut._replace(axis=axis), new)
+
+    binding = step.binding
+    for follows, summed, axis in problem.dialect.sums(binding):
+        operands = tuple(follow and along(follow.axis) for follow in follows)
+        results = tuple(
+            None if index in summed or var.type.shape is None else along(axis)
+            for index, var in enumerate(binding.results)
+            if var is not None
+        )
+        rows = _alignment(binding, follows, operands)
+        if rows and problem.runtime.may_cut(binding, cut):
+            yield Slicing(results, operands, rows, sums=True)
+
+
+def _alignment(binding: Binding, follows: Follows, cuts: Sequence[Cut | None]) -> int | None:
+    """The fewest rows of the region by which these cuts of its operands can be trimmed.
 
     None if its kernel cannot take such pieces. The whole must be a multiple of what the kernel
     takes too, or pieces would have to overlap.

@@ -1,0 +1,1 @@
+"""Finding regions, and what running one in pieces does to memory."""
