@@ -22,9 +22,11 @@ from models.onnx_models import ONNX_MODELS
 from tensorcse.cost import features, profiles
 from tensorcse.cost.fitting import Timed, Trial
 from tensorcse.driver.calibration import errors_of, onnx_timing
-from tensorcse.driver.calibration.trials import interleaved, some_plan, typical
+from tensorcse.driver.calibration.random_plans import some_plan
+from tensorcse.driver.onnx.program import problem_of
 from tensorcse.onnx_files import reading
 from tensorcse.plan.state import State
+from tensorcse.support.timing import interleaved, typical
 
 UNSEEN = ["t5", "deberta", "unet", "vit", "dinov2", "wav2vec2", "bart", "convnext"]
 UNSEEN_IN_TORCH = ["gpt2", "vit"]
@@ -42,7 +44,7 @@ def measure_onnx() -> Iterator[tuple[str, list[Trial]]]:
         workload, rng = ONNX_MODELS[name], random.Random(name)
         for size in ("odd", "large"):
             feeds = workload.feeds(size)
-            problem = onnx_timing.problem_of(reading.read(workload.path()), feeds)
+            problem = problem_of(reading.read(workload.path()), feeds)
             plans = (some_plan(problem, rng) for _ in range(_PLANS if size == "large" else 0))
             states = list({s.moves: s for s in (State.initial(problem), *plans)}.values())
             times = onnx_timing.times(problem, states, feeds, rebuild.THREADS, _ROUNDS)

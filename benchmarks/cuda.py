@@ -118,7 +118,7 @@ def main() -> int:
     python = [sys.executable, "-m"]
     commands = [[*python, "tensorcse", "calibrate", "--device=cuda", "--time-limit=90"]]
     if importlib.util.find_spec("pytest"):
-        commands.insert(0, [*python, "pytest", "-q", "tests/pytorch/test_cuda.py"])
+        commands.insert(0, [*python, "pytest", "-q", "tests/end_to_end/torch/test_cuda.py"])
     failed = [subprocess.call(command) for command in commands]
     times = [row for name in ("language_model", "flash") for row in timed(name, "cuda")]
     print(tabulate(times, "keys", "github"))

@@ -10,12 +10,11 @@ import onnx
 from onnx import numpy_helper
 
 from benchmarks.processes import TENSORCSE, Usage, measure
+from tensorcse.driver.onnx.program import OnnxProgram
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.onnx_files.reading import from_proto
-from tensorcse.passes.simplify import simplify
 from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies import find_policy
-from tensorcse.targets.onnxruntime.problem import OnnxProblem
 
 _WEIGHT_SIDE, _WEIGHTS = 4096, 48  # 3 GiB
 
@@ -84,9 +83,9 @@ def planning_seconds(nodes: int) -> float:
     shapes = {"gain": (128,), "square": (128, 128), "up": (128, 1024), "down": (1024, 128)}
     weights = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
     module = import_onnx(from_proto(model_of(encoder(nodes), "batch,length,128", **weights)))
-    simplify(module)
+    program = OnnxProgram(module)
     start = time.perf_counter()
-    planner = Planner(OnnxProblem(module, {"x0": (1, 4096, 128)}, None), find_policy(None))
+    planner = Planner(program.problem({"x0": (1, 4096, 128)}), find_policy(None))
     budget = planner.unplanned.predicted / 4
     assert planner.within(budget).predicted <= budget
     return time.perf_counter() - start

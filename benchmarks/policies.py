@@ -16,18 +16,19 @@ from tabulate import tabulate
 
 from benchmarks.cost_model import UNSEEN
 from models.onnx_models import ONNX_MODELS
-from tensorcse.driver.calibration import onnx_blocks, onnx_timing
-from tensorcse.driver.calibration.trials import interleaved, typical
-from tensorcse.driver.onnx.optimizing import Options, explain_onnx
+from tensorcse.driver.calibration import onnx_blocks
+from tensorcse.driver.onnx.optimizing import explain_onnx
+from tensorcse.driver.onnx.options import Options
+from tensorcse.driver.onnx.program import OnnxProgram, problem_of
 from tensorcse.errors import InputError
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.learn.rollouts import best_task
 from tensorcse.onnx_files import reading, writing
-from tensorcse.passes.simplify import simplify
 from tensorcse.plan.planner import Planner
 from tensorcse.plan.policies import DEFAULT, NAMES, find_policy
 from tensorcse.plan.policies.beam import Beam
-from tensorcse.targets.onnxruntime.problem import OnnxProblem, sample_of
+from tensorcse.support.timing import interleaved, typical
+from tensorcse.targets.onnxruntime.problem import sample_of
 from tensorcse.targets.onnxruntime.running.session import Session
 
 SHARES = (0.5, 0.25)
@@ -49,9 +50,9 @@ def plan(workload, policy, budget: float):
     feeds = workload.feeds("large")
     shapes = {name: array.shape for name, array in feeds.items()}
     module = import_onnx(reading.read(workload.path()))
-    simplify(module, may_merge=policy.merging(sample_of(module, shapes)))
+    program = OnnxProgram(module, policy.merging(sample_of(module, shapes)))
     start = time.perf_counter()
-    problem = OnnxProblem(module, shapes, feeds)
+    problem = program.problem(shapes, feeds)
     outcome = Planner(problem, policy).within(budget)
     return outcome, problem, time.perf_counter() - start
 
@@ -103,7 +104,7 @@ def small_graphs() -> None:
     for index in range(_SMALL_GRAPHS):
         rng = random.Random(f"small {index}")
         model, feeds = onnx_blocks.layers(rng, seconds=0.1, count=1)
-        problem = onnx_timing.problem_of(reading.from_proto(model), feeds)
+        problem = problem_of(reading.from_proto(model), feeds)
         task = best_task(problem, rng.choice([0.6, 0.4, 0.25]))
         try:
             best = find_policy("exact").finish(task.first()).cost

@@ -20,7 +20,7 @@ from benchmarks.cost_model import UNSEEN
 from models import rebuild
 from models.onnx_models import ONNX_MODELS
 from tensorcse.cost.network import Network
-from tensorcse.driver.calibration import onnx_timing
+from tensorcse.driver.onnx.program import problem_of
 from tensorcse.learn import corpus
 from tensorcse.learn.baselines import Baselines, fit_value, value_targets
 from tensorcse.learn.rollouts import Job, best_task, roll_out
@@ -83,7 +83,7 @@ def main() -> None:
     }
     tasks = []
     for workload in map(ONNX_MODELS.get, UNSEEN):
-        problem = onnx_timing.problem_of(reading.read(workload.path()), workload.feeds("large"))
+        problem = problem_of(reading.read(workload.path()), workload.feeds("large"))
         tasks += [best_task(problem, share) for share in SHARES]
     costs = {
         (name, width): [

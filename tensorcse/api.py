@@ -106,7 +106,8 @@ def optimize(
         raise InputError("example_inputs is for a GraphModule; ONNX takes output= and inputs=")
 
     if isinstance(model, str | os.PathLike) or _is_instance(model, "onnx", "ModelProto"):
-        from tensorcse.driver.onnx.optimizing import Options, optimize_onnx
+        from tensorcse.driver.onnx.optimizing import optimize_onnx
+        from tensorcse.driver.onnx.options import Options
 
         source = Path(model) if isinstance(model, str | os.PathLike) else model
         options = Options(
@@ -171,11 +172,11 @@ def tune(
         from tensorcse.report import page
 
         page.require(Path(report), policy_inputs((options or {}).get("policy")))
-    from tensorcse.driver.torch.tuning import TorchTuner
+    from tensorcse.driver.torch.tuning import tune_module
+    from tensorcse.targets.torch.target import TorchTarget
 
-    tuning = TorchTuner(module, example_inputs, loss, backend, options or {}).tune(
-        budget, time_limit
-    )
+    target = TorchTarget(module, example_inputs, loss, backend, options or {})
+    tuning = tune_module(target, budget, time_limit)
     if report is not None:
         page.save(Path(report), type(module).__name__, [tuning])
     return tuning

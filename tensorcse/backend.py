@@ -17,11 +17,11 @@ from torch import fx
 from tensorcse.errors import InputError
 from tensorcse.support import torch_private
 from tensorcse.support.torch_private import dynamo_errors
+from tensorcse.targets.torch import PLANNING_OPTIONS
 
 if TYPE_CHECKING:
     from tensorcse.driver.torch.compilation import Compilation
 
-PLANNING_OPTIONS = ("memory_budget", "policy", "capture")
 _OWN_OPTIONS = (*PLANNING_OPTIONS, "report")
 _SIGNALS = (dynamo_errors.RestartAnalysis, dynamo_errors.SkipFrame)  # meant for Dynamo
 

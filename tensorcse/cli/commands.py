@@ -52,7 +52,8 @@ def optimize(
     written in those cases.
     """
     from tensorcse.cli.progress import progress
-    from tensorcse.driver.onnx.optimizing import Options, optimize_onnx
+    from tensorcse.driver.onnx.optimizing import optimize_onnx
+    from tensorcse.driver.onnx.options import Options
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
@@ -86,7 +87,8 @@ def explain(
 ) -> None:
     """Predict MODEL's latency and working memory, and say where it goes. Nothing is run."""
     from tensorcse.cli.progress import progress
-    from tensorcse.driver.onnx.optimizing import Options, explain_onnx
+    from tensorcse.driver.onnx.optimizing import explain_onnx
+    from tensorcse.driver.onnx.options import Options
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
@@ -101,7 +103,7 @@ def explain(
 @click.argument("model", type=FILE)
 def show(model: Path) -> None:
     """Print MODEL in the text form of the IR."""
-    from tensorcse.driver.onnx.optimizing import import_named
+    from tensorcse.driver.onnx.program import import_named
     from tensorcse.ir.printer import to_text
     from tensorcse.onnx_files.reading import read
 

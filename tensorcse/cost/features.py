@@ -59,10 +59,10 @@ def _numbers(kernel: Kernel) -> tuple[float, ...]:
     elements, read = math.prod(shape) or 1, kernel.read
     first, second, *_ = *kernel.operands, Tensor(), Tensor()
     has_weights = "packed" in kernel.words or "one matrix" in kernel.words
-    if has_weights:  # all leading axes are rows of one product
+    if has_weights:  # all leading axes are rows of one matmul
         shape = (1, math.prod(shape[:-1]), shape[-1])
-    is_product = kernel.flops and "conv" not in kernel.words[0].lower()
-    channels = shape[3] if len(shape) > 4 and not is_product else shape[-1]
+    is_matmul = kernel.flops and "conv" not in kernel.words[0].lower()
+    channels = shape[3] if len(shape) > 4 and not is_matmul else shape[-1]
     return (
         kernel.flops,
         elements,
@@ -79,7 +79,7 @@ def _numbers(kernel: Kernel) -> tuple[float, ...]:
         second.nbytes,
         kernel.workspace,
         0 if kernel.flops else kernel.run,
-        first.shape[-1] if first.shape and not is_product else 0,
+        first.shape[-1] if first.shape and not is_matmul else 0,
         kernel.resident >> 22,
         # ratios
         kernel.flops / (read + written + 1),

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from tensorcse.driver.pipeline import Merges
 from tensorcse.ir.constants import ConstantPool
 from tensorcse.ir.dialect import Dialect, Permit, permits
 from tensorcse.ir.program import Binding, Function
@@ -22,11 +21,14 @@ _AT_PEAK = 50
 def details(
     dialect: Dialect,
     simplified: Function,
-    merges: Merges,
+    merges: Sequence[tuple[Binding, Binding]],
     before: State | None,
     after: State | None,
 ) -> Details:
-    """Without `before`, sizes are not known, and `after` gives only its moves."""
+    """Each merge is a repeat, and the binding that took its place.
+
+    Without `before`, sizes are not known, and `after` gives only its moves.
+    """
     decisions = [*(_planned(after) if after else ()), *_kept(dialect, simplified)]
     if before is not None:  # the repeats that saved most come first
         timing, nbytes = before.problem.timing, before.problem.sample.nbytes
@@ -99,7 +101,7 @@ def _kept(dialect: Dialect, function: Function) -> Iterator[Decided]:
     keys, cache = Keys(dialect, ConstantPool()), dict[object, Permit]()
     first: dict[object, Binding] = {}
     for binding in function.bindings:
-        if (twin := first.setdefault(keys.binding(binding), binding)) is binding:
+        if (earlier := first.setdefault(keys.binding(binding), binding)) is binding:
             continue
         if Permit.MERGE not in permits(dialect, binding, cache):
             why = dialect.why_unmergeable(binding)
@@ -107,5 +109,5 @@ def _kept(dialect: Dialect, function: Function) -> Iterator[Decided]:
             why = "a write, a caller or the backward pass could tell the two apart"
         else:
             why = "the policy's rule keeps them apart"
-        reason = f"like {dialect.label(twin)}, but {why}"
+        reason = f"like {dialect.label(earlier)}, but {why}"
         yield Decided("kept", dialect.label(binding), binding.op, reason)

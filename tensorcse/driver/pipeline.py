@@ -1,47 +1,61 @@
-"""The steps between import and export, the same for every interface."""
+"""The steps between import and export, and their report: the same for every interface."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-from tensorcse.ir.program import CALLEE, Binding, Function, Module
-from tensorcse.passes.cse import MayMerge
+from tensorcse.ir.program import CALLEE, Module
+from tensorcse.passes.cse import MayMerge, Rewrites
 from tensorcse.passes.lifting import lift, snapshot
 from tensorcse.passes.simplify import simplify
+from tensorcse.plan.planner import Outcome
+from tensorcse.plan.state import State
 from tensorcse.report import MemoryReport, Report
 
-if TYPE_CHECKING:
-    from tensorcse.report.details import Details
 
-Merges = Sequence[tuple[Binding, Binding]]
-"""Each repeat, with the binding that took its place."""
-Planning = Callable[[Function], MemoryReport | None]
-"""Gets the original's main function, with types, and may replace that of the module."""
+class Simplified:
+    """Rewrites `module` in place. A plan then replaces its main function.
+
+    Attributes:
+        original: The main function as it was, with types.
+        function: The main function with all shared that may be.
+    """
+
+    def __init__(
+        self, module: Module, rewrites: Rewrites | None = None, may_merge: MayMerge | None = None
+    ) -> None:
+        self.module, self._before = module, count_operators(module)
+        lift(module)
+        self.original = snapshot(module.main)
+        self.changes = simplify(module, rewrites, may_merge=may_merge)
+        self.function = module.main
+
+    def report(self) -> Report:
+        """Of the module as it is now."""
+        changes, after = self.changes, count_operators(self.module)
+        return Report(
+            self._before, after, {**changes.merged}, {**changes.simplified}, {**changes.hoisted}
+        )
 
 
-def optimize_module(
-    module: Module,
-    planning: Planning = lambda _: None,
-    may_merge: MayMerge | None = None,
-    details: Callable[[Merges], Details] | None = None,
-) -> Report:
-    """Rewrite `module` in place."""
-    before = count_operators(module)
-    lift(module)
-    original = snapshot(module.main)
-    changes = simplify(module, may_merge=may_merge)
-    memory = planning(original)
-    return Report(
-        before,
-        count_operators(module),
-        dict(changes.merged),
-        dict(changes.simplified),
-        dict(changes.hoisted),
-        memory=memory,
-        details=details(changes.merges) if details else None,
+def memory_report(outcome: Outcome, budget: int | None, original: int, policy: str) -> MemoryReport:
+    state = outcome.state
+    return MemoryReport(
+        budget,
+        original,
+        outcome.predicted,
+        len(state.regions),
+        len(state.planned().recomputed),
+        state.seconds / state.problem.timing.unplanned,
+        state.problem.cost.source,
+        policy,
     )
+
+
+def rounding_notes(state: State | None) -> list[str]:
+    regions = state.regions if state else ()
+    sums = sum(cut is None for region in regions for _, cut in region.outputs)
+    return [f"{sums} sums are added up piece by piece, and round differently."] if sums else []
 
 
 def count_operators(module: Module) -> dict[str, int]:

@@ -147,7 +147,7 @@ class Dialect:
         return ()
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
-        """The arithmetic of a product or convolution. Other operators are bound by memory."""
+        """The arithmetic of a matmul or convolution. Other operators are bound by memory."""
         return 0.0
 
     def evaluator(self, binding: Binding) -> Callable[[Sequence[Array | None]], Array] | None:

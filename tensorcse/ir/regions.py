@@ -19,7 +19,7 @@ from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Function, Var
 from tensorcse.ir.sizes import Size
 
-CHUNKED, PIECE = "chunked", "piece"
+CHUNKED, BODY = "chunked", "body"
 """The operator, and the role of its body."""
 
 
@@ -109,7 +109,7 @@ class Region(Binding):
             return "has a size that is out of range"
         if piece % alignment or halo % alignment:
             return "has pieces that are not aligned"
-        if [(body.role, body.captures) for body in self.bodies] != [(PIECE, ())]:
+        if [(body.role, body.captures) for body in self.bodies] != [(BODY, ())]:
             return "needs one closed body"
         return self._body_fault() or self._coverage_fault()
 

@@ -13,19 +13,18 @@ import numpy as np
 from tensorcse.check.signature import load_feeds, require_shapes, signature_of
 from tensorcse.dialects import dialect_by_name
 from tensorcse.driver import capture
-from tensorcse.driver.onnx.optimizing import import_named
+from tensorcse.driver.onnx.program import OnnxProgram, import_named
 from tensorcse.errors import InputError
 from tensorcse.ir.parser import parse
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.verify import MalformedError, verify
 from tensorcse.onnx_files import reading
-from tensorcse.passes.simplify import simplify
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Runtime
 from tensorcse.plan.sample import Sample
 from tensorcse.support.files import Input, data_inputs
 from tensorcse.targets.onnxruntime.lowering.runtime import OnnxRuntime
-from tensorcse.targets.onnxruntime.problem import OnnxProblem, nominal_shapes
+from tensorcse.targets.onnxruntime.problem import nominal_shapes
 from tensorcse.targets.onnxruntime.running.measuring import can_measure
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -119,6 +118,7 @@ def _onnx_text(path: Path, given: Shapes) -> str:
         shapes = require_shapes(signature, {k: v for k, v in given.items() if k in only})
     else:
         shapes = {name: np.shape(value) for name, value in feeds.items()}
-    simplify(module)
-    problem = OnnxProblem(module, nominal_shapes(module) | shapes, feeds if can_measure() else None)
+    problem = OnnxProgram(module).problem(
+        nominal_shapes(module) | shapes, feeds if can_measure() else None
+    )
     return to_text(replace(module, main=problem.function), at=problem.sample.size)

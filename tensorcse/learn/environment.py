@@ -32,7 +32,7 @@ Observation = dict[str, Any]
 class PlanningEnv(gymnasium.Env[Observation, np.int64]):
     """An episode brings one graph of the corpus down to a share of its peak.
 
-    Action 0 stops, as does any that the mask rules out. The first step chooses the opening, and
+    Action 0 stops, as does any that the mask rules out. The first step chooses the schedule, and
     each later one a region. The rewards sum to minus the plan's cost.
     """
 
@@ -63,18 +63,18 @@ class PlanningEnv(gymnasium.Env[Observation, np.int64]):
     def _begin(self, index: int) -> tuple[Observation, dict[str, Any]]:
         start, share = self._starts[index], float(self.np_random.choice(self._shares))
         self._task = task = Task(start, share * start.peak)
-        self._openings = list(proposals.openings(start, task.goal))
+        self._schedules = list(proposals.schedules(start, task.goal))
         self._decision: Decision | None = None
         self._paid = 0.0
-        moves = [proposals.leading_to(s, start, task.goal).features for s in self._openings[1:]]
+        moves = [proposals.leading_to(s, start, task.goal).features for s in self._schedules[1:]]
         rows = features.rows_of(moves, np.zeros(len(moves) + 1), start.peak, task.goal, task)
         return _observation(rows), {"graph": self._graphs[index].name, "share": share}
 
     def step(self, action: np.int64) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         decision, index = self._decision, int(action)
         if decision is None:
-            opening = self._openings[index if 0 < index < len(self._openings) else 0]
-            decision = Task(opening, self._task.goal).first()
+            schedule = self._schedules[index if 0 < index < len(self._schedules) else 0]
+            decision = Task(schedule, self._task.goal).first()
         elif not decision.done:
             decision = decision.after(index - 1 if 0 < index <= len(decision.options) else None)
         reward, self._paid, self._decision = self._paid - decision.cost, decision.cost, decision

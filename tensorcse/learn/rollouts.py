@@ -66,10 +66,10 @@ class Job:
 
 
 def best_task(problem: Problem, share: float) -> Task:
-    """From the opening with which the heuristic does best."""
+    """From the schedule with which the heuristic does best."""
     start = State.initial(problem)
     tasks = (
-        Task(state, share * start.peak) for state in proposals.openings(start, share * start.peak)
+        Task(state, share * start.peak) for state in proposals.schedules(start, share * start.peak)
     )
     return min(tasks, key=lambda task: Heuristic().finish(task.first()).cost)
 

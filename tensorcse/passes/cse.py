@@ -28,7 +28,7 @@ from tensorcse.passes.keys import Keys
 from tensorcse.passes.lifting import close, nest, rewire
 from tensorcse.passes.rules import simpler_forms
 
-_MAX_NESTED_REWRITES = 32  # what a rule builds is rewritten in turn; the next sweep goes on
+_MAX_NESTED_REWRITES = 32  # what a rule builds is rewritten in turn; the next pass goes on
 
 MayMerge = Callable[[Binding, int], bool]
 """Whether a repeat may go, given for how many more bindings the earlier value is then held."""
@@ -61,7 +61,7 @@ class Changes:
 
 @dataclass
 class _Shared:
-    """What the sweeps over all functions of a module have in common."""
+    """What the passes over all functions of a module have in common."""
 
     dialect: Dialect
     rewrites: Rewrites
@@ -107,7 +107,7 @@ class _Pass:
         declared = [param.type for param in function.params]
         self._simplify(function)
         for param, type in zip(function.params, declared, strict=True):
-            param.type = type  # what this sweep learned does not hold at the start of the next
+            param.type = type  # what this pass learned does not hold at the start of the next
 
     def emit(self, op: str, operands: Sequence[Atom | None], attrs: Attrs | None = None) -> Atom:
         result, origin = Var(), self._rewriting[-1].origin
@@ -155,7 +155,7 @@ class _Pass:
 
     def _insert(self, binding: Binding, *, counted: bool = True) -> None:
         rewire(binding, self._value)
-        # Twins may simplify differently, since more is available at the second.
+        # Equal bindings may simplify differently, since more is available at the second.
         as_written = self._keys_of(binding, None)[:1] if binding.bodies else []
         if as_written and self._merge(binding, self._available.get(as_written[0])):
             self._changes.merged[binding.op] += counted
@@ -228,7 +228,7 @@ class _Pass:
             return False
         if not self._replace(pairs):
             return False
-        for index, result in missing:  # an optional result that only the later twin asks for
+        for index, result in missing:  # an optional result that only the repeat asks for
             result.type = Type(result.type.dtype, result.type.shape, None, result.type.layout)
             padded[index] = result
             self._producers[result] = earlier
@@ -355,7 +355,7 @@ class _Pass:
             )
 
         for body in bodies[:1] if isinstance(control, Branch) else bodies:
-            if isinstance(control, Branch):  # the next sweep finds them for the other branch
+            if isinstance(control, Branch):  # the next pass finds them for the other branch
                 moved = hoisting.common(body, bodies[1], self._keys, movable)
             else:
                 moved = hoisting.invariant(body, movable)

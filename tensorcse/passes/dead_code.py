@@ -7,7 +7,7 @@ from tensorcse.ir.program import Atom, Function
 
 
 def remove_dead_code(function: Function, dialect: Dialect, cache: dict[object, Permit]) -> None:
-    """One reverse sweep over a function whose bodies are closed."""
+    """One reverse pass over a function whose bodies are closed."""
     live: set[Atom | None] = set(function.results)
     kept = []
     for binding in reversed(function.bindings):

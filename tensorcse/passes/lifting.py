@@ -57,9 +57,9 @@ def nest(body: Body) -> Body:
     bindings = []
     for binding in function.bindings:
         results = [result and copy(result) for result in binding.results]
-        twin = replace(binding, results=results, bodies=[replace(b) for b in binding.bodies])
-        rewire(twin, value)
-        bindings.append(twin)
+        copied = replace(binding, results=results, bodies=[replace(b) for b in binding.bodies])
+        rewire(copied, value)
+        bindings.append(copied)
     returned = [value(atom) for atom in function.results]
     nested = replace(function, params=params, bindings=bindings, results=returned)
     return Body(body.role, nested, None, body.origin)

@@ -203,6 +203,8 @@ class _Rescheduling:
             for old, new in zip(binding.results, results, strict=True):
                 if old is not None and new is not None:
                     self._latest[old], self._originals[new] = new, self._originals.get(old, old)
-        twin = replace(binding, results=results, bodies=[replace(body) for body in binding.bodies])
-        rewire(twin, lambda atom: self._latest.get(atom, atom))
-        self._steps[twin] = step
+        copied = replace(
+            binding, results=results, bodies=[replace(body) for body in binding.bodies]
+        )
+        rewire(copied, lambda atom: self._latest.get(atom, atom))
+        self._steps[copied] = step

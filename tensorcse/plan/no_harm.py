@@ -25,8 +25,8 @@ def allowance(original: int) -> float:
 
 
 def as_run(original: Function, runtime: Runtime) -> Function:
-    """The original, less the twins that the runtime merges anyway."""
-    if not runtime.merges_twins:
+    """The original, less the duplicates that the runtime merges anyway."""
+    if not runtime.merges_duplicates:
         return original
     dialect, pool = runtime.module.dialect, ConstantPool()
     keys, function = Keys(dialect, pool), snapshot(original)
@@ -40,17 +40,19 @@ def as_run(original: Function, runtime: Runtime) -> Function:
 
     for binding in function.bindings:
         rewire(binding, value)
-        twin = binding
+        earlier = binding
         if (
             len(binding.results) == 1
             and not binding.bodies
             and Permit.MERGE in dialect.permits(binding)
         ):
-            twin = first.setdefault((keys.binding(binding), binding.op, binding.operands), binding)
-        if twin is binding:
+            earlier = first.setdefault(
+                (keys.binding(binding), binding.op, binding.operands), binding
+            )
+        if earlier is binding:
             kept.append(binding)
         else:
-            values.update(zip(binding.defines(), twin.defines(), strict=False))
+            values.update(zip(binding.defines(), earlier.defines(), strict=False))
     return replace(function, bindings=kept, results=[value(atom) for atom in function.results])
 
 

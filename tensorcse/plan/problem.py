@@ -94,13 +94,13 @@ class Problem:
 
     def priced_by(self, cost: CostModel) -> Problem:
         """The same bindings, so that its plans can be exported as this one's are."""
-        twin = copy.copy(self)
-        twin.cost, twin._inner = cost, {}
-        twin.timing = Timing(twin)
-        return twin
+        priced = copy.copy(self)
+        priced.cost, priced._inner = cost, {}
+        priced.timing = Timing(priced)
+        return priced
 
     def is_heavy(self, binding: Binding) -> bool:
-        """Whether it is a product or a convolution."""
+        """Whether it is a matmul or a convolution."""
         return self.dialect.flops(binding, self.sample.shape) > 0
 
     def within(self, body: Function) -> Problem:

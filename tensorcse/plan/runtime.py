@@ -73,7 +73,7 @@ class Runtime(ABC):
     most_pieces = 256
     widest_piece = math.inf
     """The bytes above which its allocator is much slower."""
-    merges_twins = False
+    merges_duplicates = False
     """Whether it merges operators that are spelled alike by itself."""
 
     def __init__(self, module: Module, device: str) -> None:
@@ -91,7 +91,7 @@ class Runtime(ABC):
         """The bytes that a measurement would show, the allocator's waste included."""
 
     @abstractmethod
-    def realize(self, planned: Planned) -> Function:
+    def lower(self, planned: Planned) -> Function:
         """An exportable function in which the runtime keeps the order, repeats and chunks."""
 
     def words(self, binding: Binding, sample: Sample) -> tuple[str, ...]:

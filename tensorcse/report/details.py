@@ -78,9 +78,8 @@ class Details:
         for kind, title in _TITLES.items():
             own = [[d.operator, d.node, d.reason] for d in self.decisions if d.kind == kind]
             count = f"{most} of {len(own):,}" if len(own) > most else str(len(own))
-            tables += [(f"{title} ({count})", ["Operator", "Node", "Detail"], own[:most])] * bool(
-                own
-            )
+            if own:
+                tables.append((f"{title} ({count})", ["Operator", "Node", "Detail"], own[:most]))
         return tables
 
     def __str__(self) -> str:

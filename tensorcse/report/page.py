@@ -129,7 +129,7 @@ def _table(table: Table) -> str:
     lines = ["".join(f"<th>{_text(cell)}</th>" for cell in headers)]
     lines += ("".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows)
     body = "".join(f"<tr>{line}</tr>" for line in lines)
-    opened = " open" * (len(rows) <= 24)
+    opened = " open" if len(rows) <= 24 else ""
     return f"<details{opened}><summary>{_text(title)}</summary><table>{body}</table></details>"
 
 

@@ -83,11 +83,11 @@ class Tuning:
         return front
 
     def table(self) -> Table:
-        shown = [*self.front, *[self.chosen] * (self.chosen not in self.front)]
+        shown = self.front if self.chosen in self.front else [*self.front, self.chosen]
         shown.sort(key=lambda point: -point.working_memory_bytes)
         rows = [
             [
-                point.plan + " (chosen)" * (point is self.chosen),
+                f"{point.plan} (chosen)" if point is self.chosen else point.plan,
                 f"{point.working_memory_bytes / _MIB:,.1f} ± "
                 f"{point.memory_noise_bytes / _MIB:.1f} MiB",
                 "" if point.process_peak_bytes is None else show_bytes(point.process_peak_bytes),
@@ -103,7 +103,8 @@ class Tuning:
         if largest := self.largest:
             before, after = (f"{n:,}" if n else "none" for n in (largest.before, largest.after))
             lines.append(f"Largest {largest.dimension} that ran within it: {before} -> {after}.")
-        lines += [f"Trials that ran out of memory: {self.killed}."] * bool(self.killed)
+        if self.killed:
+            lines.append(f"Trials that ran out of memory: {self.killed}.")
         return [*lines, *self.notes]
 
     def to_dict(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.passes.programs import check, check_body, check_kept, ints, simplified
+from tests.support.programs import check, check_body, check_kept, ints, simplified
 
 PARAMS = "%c: bool[], %trips: int64[], %x: float32[n, 4], %y: float32[m, 4], %i: int64[k]"
 

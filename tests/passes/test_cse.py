@@ -1,6 +1,6 @@
 import pytest
 
-from tests.passes.programs import check_body, check_kept, floats, ints, simplified
+from tests.support.programs import check_body, check_kept, floats, ints, simplified
 
 XY = "%x: float32[n, 4], %y: float32[n, 4]"
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.programs import check_body, check_kept, floats, ints, simplified
+from tests.support.programs import check_body, check_kept, floats, ints, simplified
 
 WEIGHT = floats(range(100)).replace("[100]", "[4, 25]")
 

@@ -3,7 +3,7 @@
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.verify import verify
 from tensorcse.passes.lifting import lift, nest
-from tests.passes.programs import check, plain, read, simplified
+from tests.support.programs import check, plain, read, simplified
 
 NESTED = """
 func @main(%x: float32[n], %y: float32[m]) {

@@ -3,7 +3,7 @@
 import pytest
 from onnx import TensorProto
 
-from tests.passes.programs import END, check_body, check_kept, ints
+from tests.support.programs import END, check_body, check_kept, ints
 
 PARAMS = "%x: float32[n, 4, 6], %y: float32[n, 2, 6], %row: float32[1, 6], %none: float32[n, 0, 6]"
 

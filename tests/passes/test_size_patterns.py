@@ -1,6 +1,6 @@
 """Repeats that hide behind sizes, as exporters write them."""
 
-from tests.passes.programs import END, check_body, check_kept, ints, simplified
+from tests.support.programs import END, check_body, check_kept, ints, simplified
 
 X = "%x: float32[b, s, 8]"
 

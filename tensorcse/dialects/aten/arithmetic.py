@@ -11,7 +11,7 @@ from tensorcse.ir.program import Atom, Binding
 
 _PER_ELEMENT = {"aten._fused_rms_norm": 4.0, "aten._fused_rms_norm_backward": 9.0}
 _LEFT_FACTOR_FIRST = (
-    tables.SCALED_PRODUCTS | tables.GROUPED_PRODUCTS | tables.PACKED_PRODUCTS | {"aten._int_mm"}
+    tables.SCALED_MATMULS | tables.GROUPED_MATMULS | tables.PACKED_MATMULS | {"aten._int_mm"}
 )
 
 
@@ -30,7 +30,7 @@ def flops(binding: Binding, schema: Schema, shape: Callable[[Atom], tuple[int, .
         gradient, _, other, *_ = map(shape, binding.uses())
         depth = math.prod(other[1:]) if "convolution" in name else 2.5 * math.prod(other[-2:-1])
         return 4.0 * math.prod(gradient) * depth
-    if not (name in tables.PRODUCTS or name in tables.ATTENTION or name in tables.CONVOLUTIONS):
+    if not (name in tables.MATMULS or name in tables.ATTENTION or name in tables.CONVOLUTIONS):
         return 0.0
     arguments = calls.with_defaults(binding, schema)
 
@@ -38,8 +38,8 @@ def flops(binding: Binding, schema: Schema, shape: Callable[[Atom], tuple[int, .
         return shape(calls.atoms_in(binding, arguments[argument])[0])
 
     elements = math.prod(shape(binding.defines()[0]))
-    if name in tables.PRODUCTS:
-        return 2.0 * elements * math.prod(operand(tables.PRODUCTS[name][0])[-1:])
+    if name in tables.MATMULS:
+        return 2.0 * elements * math.prod(operand(tables.MATMULS[name][0])[-1:])
     if name in tables.ATTENTION:
         return 4.0 * elements * math.prod(operand("key")[-2:-1])
     if arguments.get("transposed"):

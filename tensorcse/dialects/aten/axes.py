@@ -20,7 +20,7 @@ Rule = Callable[["Call", int], Found]
 _RULES: dict[str, Rule] = {}
 
 SCALED_MULTIPLE = 16
-"""Of the depth and the columns of a float8 product."""
+"""Of the depth and the columns of a float8 matmul."""
 _MULTIPLE = 8  # of columns: cuBLAS takes no others in int8, and grouped rows start at 16 bytes
 _LOGSUMEXP_ROWS = 32  # efficient attention pads it to a multiple of these
 
@@ -175,9 +175,9 @@ def _per_sample(call: Call, axis: int) -> Found:
     return {0: Follow(0)} if axis == 0 else None
 
 
-@_rule(tables.PRODUCTS)
+@_rule(tables.MATMULS)
 def _product(call: Call, axis: int) -> Found:
-    left, right = call.slots(*tables.PRODUCTS[call.name])
+    left, right = call.slots(*tables.MATMULS[call.name])
     ranks, back = [len(call.shape(Slot(i))) for i in (left, right)], len(call.result) - axis
     found = call.broadcast(set(range(len(call.binding.operands))) - {left, right}, axis)
     if found is None or min(ranks) < 2:
@@ -198,12 +198,12 @@ def _integer_product(call: Call, axis: int) -> Found:
     return {0: Follow(0)} if axis == 0 else {1: Follow(1, multiple=multiple)}
 
 
-@_rule(tables.PACKED_PRODUCTS)
+@_rule(tables.PACKED_MATMULS)
 def _packed_product(call: Call, axis: int) -> Found:
     return {0: Follow(0)} if (axis, len(call.source)) == (0, 2) else None
 
 
-@_rule(tables.SCALED_PRODUCTS)
+@_rule(tables.SCALED_MATMULS)
 def _scaled_product(call: Call, axis: int) -> Found:
     if not has_plain_scales(call):
         return None
@@ -296,7 +296,9 @@ def _softmax_gradient(call: Call, axis: int) -> Found:
 
 @_rule(_aten("nll_loss_backward"))
 def _loss_gradient(call: Call, axis: int) -> Found:
-    per_row = ["self", "target", *["grad_output"] * (call.arguments["reduction"] == 0)]
+    per_row = ["self", "target"]
+    if call.arguments["reduction"] == 0:
+        per_row.append("grad_output")
     return (
         dict.fromkeys(call.slots(*per_row), Follow(0))
         if (axis, len(call.result)) == (0, 2)

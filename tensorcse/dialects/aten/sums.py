@@ -28,7 +28,7 @@ def sums(binding: Binding, schema: Schema) -> Iterator[Sum]:
     match schema.name:
         case "aten.mm" | "aten.bmm":
             yield along({"self": rank - 1, "mat2": rank - 2}, 0)
-        case name if name in tables.SCALED_PRODUCTS and _is_linear(call):
+        case name if name in tables.SCALED_MATMULS and _is_linear(call):
             yield over_depth(Follow(1, multiple=SCALED_MULTIPLE))
         case "aten._grouped_mm" if rank == len(call.shape(Slot(1))) == 2:
             may_split = may_split_groups(call, 0, 1) and may_split_groups(call, 1, 0)

@@ -158,7 +158,7 @@ REDUCTIONS = names(
     sum var var_mean""",
 )
 
-PRODUCTS = {
+MATMULS = {
     "aten.mm": ("self", "mat2"),
     "aten.bmm": ("self", "mat2"),
     "aten.matmul": ("self", "other"),
@@ -167,9 +167,9 @@ PRODUCTS = {
     "aten.linear": ("input", "weight"),
 }
 """The arguments that are multiplied."""
-SCALED_PRODUCTS = names("aten", "_scaled_mm _scaled_mm_v2")
-GROUPED_PRODUCTS = names("aten", "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
-PACKED_PRODUCTS = names(
+SCALED_MATMULS = names("aten", "_scaled_mm _scaled_mm_v2")
+GROUPED_MATMULS = names("aten", "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
+PACKED_MATMULS = names(
     "aten",
     """_dyn_quant_matmul_4bit _weight_int4pack_mm _weight_int4pack_mm_for_cpu
     _weight_int4pack_mm_with_scales_and_zeros _weight_int8pack_mm""",

@@ -1,4 +1,4 @@
-"""Symbolic shapes of products, convolutions and the other layers of a network."""
+"""Symbolic shapes of matmuls, convolutions and the other layers of a network."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tensorcse.driver.calibration.trials import log_uniform
+from tensorcse.driver.calibration.random_plans import log_uniform
 
 _FLOPS, _ELEMENTS = 1.5e11, 1e9  # roughly, in a second; they only set the sizes
 _MOST_ELEMENTS = 48 << 20

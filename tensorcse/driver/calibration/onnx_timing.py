@@ -13,12 +13,12 @@ from typing import Any
 
 from tensorcse.cost.fitting import Timed, Trial
 from tensorcse.driver.calibration import onnx_blocks
-from tensorcse.driver.calibration.trials import interleaved, some_plan, typical
-from tensorcse.importers.onnx import import_onnx
+from tensorcse.driver.calibration.random_plans import some_plan
+from tensorcse.driver.onnx.program import problem_of
 from tensorcse.onnx_files import reading, writing
 from tensorcse.onnx_files.model import OnnxModel
-from tensorcse.passes.simplify import simplify
 from tensorcse.plan.state import State
+from tensorcse.support.timing import interleaved, typical
 from tensorcse.targets.onnxruntime.problem import OnnxProblem
 from tensorcse.targets.onnxruntime.running import time_limits
 from tensorcse.targets.onnxruntime.running.child import Child, OutOfMemoryError
@@ -37,12 +37,6 @@ def probes(runtime: str, device: str, threads: int, seed: int) -> Iterator[Trial
             except (RejectedError, OutOfMemoryError):  # more than this build or device can do
                 if index == 0:
                     raise
-
-
-def problem_of(model: OnnxModel, feeds: Feeds, device: str = "cpu") -> OnnxProblem:
-    module = import_onnx(model)
-    simplify(module)
-    return OnnxProblem(module, {name: array.shape for name, array in feeds.items()}, feeds, device)
 
 
 def trial(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tensorcse.driver.calibration.trials import log_uniform
+from tensorcse.driver.calibration.random_plans import log_uniform
 
 _FLOPS, _ELEMENTS = 1.5e11, 5e8  # roughly, in a second; they only set the sizes
 _ACTIVATIONS = (nn.GELU, nn.GELU, nn.ReLU, nn.SiLU, nn.Tanh, lambda: nn.GELU("tanh"))

@@ -14,16 +14,15 @@ from torch import fx, nn
 from tensorcse.cost.fitting import Timed, Trial
 from tensorcse.cost.kernels import Runs
 from tensorcse.driver.calibration import torch_blocks
-from tensorcse.driver.calibration.trials import interleaved, log_uniform, some_plan, typical
-from tensorcse.driver.torch.planning import with_private_reshapes
-from tensorcse.exporters.fx import export_in_place
-from tensorcse.importers.fx import import_graph
-from tensorcse.importers.fx_types import traced_sizes
+from tensorcse.driver.calibration.random_plans import log_uniform, some_plan
+from tensorcse.driver.torch.planning import TorchPlanning, with_private_reshapes
+from tensorcse.driver.torch.ranges import MakeRuntime
 from tensorcse.ir import sizes
-from tensorcse.passes.simplify import simplify
+from tensorcse.ir.program import Function, Module
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
+from tensorcse.support.timing import interleaved, typical
 from tensorcse.targets.torch.eager import compiler
 from tensorcse.targets.torch.eager.runtime import EagerRuntime
 from tensorcse.targets.torch.inductor import compiler as inductor
@@ -31,6 +30,23 @@ from tensorcse.targets.torch.inductor.runtime import InductorRuntime
 from tensorcse.targets.torch.inductor.steering import OPTIONS, SteeredRuntime
 
 _SIZES = 8
+
+
+class _Imposed(TorchPlanning):
+    """Takes the plan that `choose` makes, good or bad."""
+
+    def __init__(
+        self, runtime: MakeRuntime, choose: Callable[[Problem], State], most_pieces: int | None
+    ) -> None:
+        super().__init__(runtime, None)
+        self._choose, self._most_pieces = choose, most_pieces
+
+    def _plan(self, module: Module, original: Function) -> None:
+        runtime, sample = self._model(module)
+        runtime.most_pieces = self._most_pieces or runtime.most_pieces
+        self.state = self._choose(Problem(with_private_reshapes(module), runtime, sample))
+        if self.state.moves:
+            module.main = runtime.lower(self.state.planned())
 
 
 class Compiled:
@@ -45,11 +61,10 @@ class Compiled:
         dynamic: bool = False,
         most_pieces: int | None = None,
     ) -> None:
-        self._is_eager, self._choose = runtime == "eager", choose
+        self._is_eager = runtime == "eager"
         inductor_model = InductorRuntime if choose == State.initial else SteeredRuntime
         self._model = EagerRuntime if self._is_eager else inductor_model
-        self._most_pieces = most_pieces
-        self._states: list[State] = []
+        self._planning = _Imposed(self._model, choose, most_pieces)
         self._ran: tuple[State, Sequence[Any]] | None = None
         self._call = torch.compile(module, backend=self._backend, dynamic=dynamic, fullgraph=True)
 
@@ -91,7 +106,7 @@ class Compiled:
                 always_rewrite=True,
                 steering=planned,
             ).run
-        state = self._states[-1]
+        state = self._planning.state
 
         def run(*arguments: Any) -> Any:
             self._ran = state, arguments
@@ -100,16 +115,7 @@ class Compiled:
         return run
 
     def _rewrite(self, graph: fx.GraphModule) -> None:
-        module = import_graph(graph, "eager" if self._is_eager else "inductor")
-        simplify(module)
-        sample = Sample(traced_sizes(module.main))
-        runtime = self._model(module, sample)
-        runtime.most_pieces = self._most_pieces or runtime.most_pieces
-        state = self._choose(Problem(with_private_reshapes(module), runtime, sample))
-        self._states.append(state)
-        if state.moves:
-            module.main = runtime.realize(state.planned())
-        export_in_place(module)
+        self._planning.rewrite(graph, "eager" if self._is_eager else "inductor")
 
 
 def random_plans(module: nn.Module, runtime: str, rng: random.Random) -> list[Compiled]:

@@ -18,7 +18,6 @@ from tensorcse.driver.torch.ranges import MakeRuntime
 from tensorcse.driver.torch.traffic import Sizes, Traffic
 from tensorcse.driver.torch.watch import SEVERAL_GRAPHS, Promise, Watch
 from tensorcse.errors import InputError
-from tensorcse.exporters.fx import export_in_place
 from tensorcse.importers.fx import Runtime, import_graph
 from tensorcse.report import Report
 from tensorcse.support.files import Input
@@ -110,9 +109,8 @@ class Compilation:
     def _rewrite(self, planning: TorchPlanning, graph: fx.GraphModule) -> None:
         if planning.sizes is not None and planning.sizes.now:
             keep_rows_merged(graph.graph)
-        module, report = planning.optimize(lambda: import_graph(graph, self.runtime))
+        module, report = planning.rewrite(graph, self.runtime)
         self._reports.append(report)
-        export_in_place(module)
         if module.dialect.differentiated and planning.budget is None:
             partitioning.save_reads_of_overwritten_inputs(graph.graph)
 

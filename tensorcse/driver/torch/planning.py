@@ -5,24 +5,27 @@ from __future__ import annotations
 import hashlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import fx
 
 from tensorcse.cost import profiles
 from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
+from tensorcse.driver.budget import shortfall
 from tensorcse.driver.capture import save_graph
 from tensorcse.driver.details import details
-from tensorcse.driver.pipeline import Merges, optimize_module
+from tensorcse.driver.pipeline import Simplified, memory_report, rounding_notes
 from tensorcse.driver.torch.ranges import Fit, MakeRuntime, Request, fit, is_rank
 from tensorcse.driver.torch.traffic import Sizes
 from tensorcse.errors import InputError
+from tensorcse.exporters.fx import export_in_place
+from tensorcse.importers.fx import Runtime, import_graph
 from tensorcse.importers.fx_types import traced_sizes
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var, boundary_of
-from tensorcse.ir.regions import CHUNKED
 from tensorcse.passes.cse import MayMerge
 from tensorcse.passes.lifting import rewire, snapshot
 from tensorcse.plan import sharing
@@ -63,7 +66,7 @@ class TorchPlanning:
         self.plain_need: int | None = None
         self.fit: Fit | None = None
         self._state: State | None = None
-        self._merges: Merges = ()
+        self._merges: Sequence[tuple[Binding, Binding]] = ()
 
     def identity(self) -> object:
         """All that a result depends on besides the graph and this package, for caches."""
@@ -71,6 +74,12 @@ class TorchPlanning:
         digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
         threads = torch.get_num_threads()
         return self.budget, self.share, self.policy.identity(), digests, threads, is_rank()
+
+    def rewrite(self, graph: fx.GraphModule, runtime: Runtime) -> tuple[Module, Report]:
+        """In place."""
+        module, report = self.optimize(lambda: import_graph(graph, runtime))
+        export_in_place(module)
+        return module, report
 
     def optimize(
         self, load: Callable[[], Module], *, for_inference: bool = False
@@ -102,24 +111,22 @@ class TorchPlanning:
     def _optimize(
         self, module: Module, merging: MayMerge | None, *, training: bool
     ) -> tuple[Report, Function]:
-        functions: list[Function] = []
+        program, self._state = Simplified(module, may_merge=merging), None
+        memory = None if training else self._plan(module, program.original)
+        report, self._merges = program.report(), program.changes.merges
+        report.memory, report.notes = memory, rounding_notes(self._state)
+        if self.detailed:
+            report.details = self._details(program, training=training)
+        return report, program.original
 
-        def plan(original: Function) -> MemoryReport | None:
-            functions[:], self._state = (original, module.main), None
-            return None if training else self._plan(module, original)
-
-        def detail(merges: Merges) -> Details:
-            self._merges = merges
-            if training:  # its memory is known only once it is split
-                return details(module.dialect, functions[1], merges, None, None)
-            sample = Sample(traced_sizes(functions[0]))
-            sample = self._state.problem.sample if self._state else sample
-            runtime = self._runtime(module, sample)
-            before, after = (State.initial(Problem(each, runtime, sample)) for each in functions)
-            return details(module.dialect, functions[1], merges, before, self._state or after)
-
-        report = optimize_module(module, plan, merging, detail if self.detailed else None)
-        return report, functions[0]
+    def _details(self, program: Simplified, *, training: bool) -> Details:
+        module, functions = program.module, (program.original, program.function)
+        if training:  # its memory is known only once it is split
+            return details(module.dialect, program.function, self._merges, None, None)
+        sample = self._state.problem.sample if self._state else Sample(traced_sizes(functions[0]))
+        runtime = self._runtime(module, sample)
+        before, after = (State.initial(Problem(each, runtime, sample)) for each in functions)
+        return details(module.dialect, program.function, self._merges, before, self._state or after)
 
     def _plan(self, module: Module, original: Function) -> MemoryReport | None:
         sample = Sample(traced_sizes(original))
@@ -131,12 +138,12 @@ class TorchPlanning:
             runtime = self._runtime(module, sample)
             self._state = state = keep_apart(original, runtime, sample, search=True)
             if state is not None:
-                module.main = runtime.realize(state.planned())
+                module.main = runtime.lower(state.planned())
             return None
         program = with_private_reshapes(module)
         found = self._meet(module, original, lambda _: [program])
-        if found.outcome.state.moves or found.runtime.always_realizes:
-            module.main = found.runtime.realize(found.outcome.state.planned())
+        if found.outcome.state.moves or found.runtime.always_lowers:
+            module.main = found.runtime.lower(found.outcome.state.planned())
         return self.memory_report()
 
     def plan_training(self, module: Module, passes: Function, report: Report) -> Function:
@@ -151,13 +158,11 @@ class TorchPlanning:
             report.notes.append(
                 "The first gradients are made in the forward pass, and scaled later."
             )
-        regions = [b.origin for b in state.slots if b is not None and b.op == CHUNKED]
-        if sums := sum(var not in region.cuts for region in regions for var in region.outputs):
-            report.notes.append(f"{sums} sums are added up piece by piece, and round differently.")
+        report.notes += rounding_notes(state)
         if self.detailed:
             before = State.initial(Problem(passes, found.runtime, state.problem.sample))
             report.details = details(module.dialect, module.main, self._merges, before, state)
-        return found.runtime.realize(state.planned())
+        return found.runtime.lower(state.planned())
 
     def _meet(
         self, module: Module, original: Function, programs: Callable[[Sample], list[Function]]
@@ -172,14 +177,14 @@ class TorchPlanning:
         self._state = found.outcome.state
         if found.limit is not None and not found.is_met:
             least = f"{show_bytes(found.outcome.predicted)} (predicted), which is used"
-            self.warnings.append(found.outcome.shortfall(found.limit, least))
+            self.warnings.append(shortfall(found.limit, least) + found.outcome.largest_tensor())
         if found.is_stock:
             raise StockIsEnoughError
         return found
 
     def memory_report(self) -> MemoryReport:
         assert self.fit is not None
-        return self.fit.outcome.report(self.fit.limit, self.fit.original, self.policy.name)
+        return memory_report(self.fit.outcome, self.fit.limit, self.fit.original, self.policy.name)
 
     def warn(self) -> None:
         while self.warnings:

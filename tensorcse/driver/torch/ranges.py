@@ -150,7 +150,7 @@ class _Search:
     @property
     def _has_stock(self) -> bool:
         """Whether leaving the runtime alone differs from a plan with no moves."""
-        return self._runtime.always_realizes or self._request.plain_share < 1
+        return self._runtime.always_lowers or self._request.plain_share < 1
 
     @property
     def _aim(self) -> float:

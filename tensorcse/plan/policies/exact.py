@@ -21,7 +21,8 @@ class Exact(Policy):
             for choice in current.choices:
                 child = current.after(choice)
                 key = child.slot, child.target, child.rounds, frozenset(child.state.moves)
-                pending += [child] * (key not in seen)
+                if key not in seen:
+                    pending.append(child)
                 seen.add(key)
             if len(seen) > MAX_STATES or len(current.state.slots) > _MAX_SLOTS:
                 raise InputError(

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Body, Function, Var
-from tensorcse.ir.regions import CHUNKED, PIECE, CoverageError, Region, Tiling
+from tensorcse.ir.regions import BODY, CHUNKED, CoverageError, Region, Tiling
 from tensorcse.plan.regions.slicing import Slicing
 
 
@@ -55,7 +55,7 @@ class Candidate:
             tuple(atom for atom, _ in given),
             [var for var, _ in self.outputs],
             self.tiling._asdict(),
-            [Body(PIECE, body, ())],
+            [Body(BODY, body, ())],
         )
         if fault := region.fault():
             raise CoverageError(f"the region around {self.seed.name!r} {fault}")

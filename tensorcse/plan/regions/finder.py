@@ -92,7 +92,7 @@ class Finder:
         return self._region([*self._members][stop.members - 1 :: -1])
 
     def around(self) -> Iterator[Candidate]:
-        """The largest value first. Offers a region where smaller ones are next, and now and then."""
+        """The largest value first. Offers a region before smaller ones, and now and then."""
         offered, seed = 0, self._state.problem.sample.nbytes(self._seed)
         level = float(seed)
         while True:
@@ -269,6 +269,8 @@ class Finder:
             for var, cut in zip(member.defines(), slicing.results, strict=True):
                 made[var] = cut
                 if not inside.issuperset(state.users.get(var, ())):
+                    if cut is None and not slicing.sums:  # a number, which has no pieces
+                        return None
                     outputs.append((var, cut))
         sliced = [(atom, cut) for atom, cut in inputs.values() if cut]
         stored = [(var, cut) for var, cut in outputs if cut]

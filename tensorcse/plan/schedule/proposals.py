@@ -19,7 +19,7 @@ from tensorcse.plan.state import Buffer, State
 _CANDIDATES, _LONGEST_CHAIN, _MAX_RECOMPUTED_VALUES = 8, 48, 6
 
 
-def openings(state: State, target: float) -> Iterator[State]:
+def schedules(state: State, target: float) -> Iterator[State]:
     """As it is; with more and more cheap values recomputed; and in a searched order.
 
     Recomputing a cheap value frees nothing by itself, but lets regions make their own pieces.
@@ -109,7 +109,7 @@ def made_again(state: State, wide: float) -> State:
     order: list[int] = []
     for slot in kernels:
         chain: list[int] = []
-        pending = [slot] * (slot > boundary)
+        pending = [slot] if slot > boundary else []
         while pending:
             found = missing.intersection(sources[pending.pop()])
             missing -= found
@@ -175,9 +175,12 @@ def _dag(
         nbytes = int(min(nbytes, wide)) if step.repeatable and not stays else nbytes
         node = number[slot] = len(nodes)
         nodes.append(_Node(slot, nbytes, timing.seconds(step), read, step.usage.workspace))
-        kept.update([node] * stays)
-        once.update([node] * (in_part or not step.repeatable))
-        fixed.update([node] * (step.pinned or barriers))
+        if stays:
+            kept.add(node)
+        if in_part or not step.repeatable:
+            once.add(node)
+        if step.pinned or barriers:
+            fixed.add(node)
     slots, size, cost, inputs, workspace = zip(*nodes, strict=True) if nodes else [()] * 5
     sets = map(frozenset, (kept, once, fixed))
     return Dag(size, cost, inputs, workspace, *sets), list(slots)

@@ -4,15 +4,15 @@ from tensorcse.plan.schedule.reruns import hold
 from tensorcse.plan.schedule.shifts import shift
 from tensorcse.plan.schedule.timeline import Timeline
 
-_ORDER_SWEEPS = 4
-_REPEAT_SWEEPS = 4
+_ORDER_PASSES = 4
+_REPEAT_PASSES = 4
 
 
 def drop_repeats(timeline: Timeline, limit: int) -> None:
     """Hold results in place of recomputing them wherever that fits, the dearest first."""
     cost, node, step = timeline.dag.cost, timeline.node, timeline.step
-    # One drop can make room for its neighbour on either side, so the sweeps alternate.
-    for direction in (1, -1) * _REPEAT_SWEEPS:
+    # One drop can make room for its neighbour on either side, so the passes alternate.
+    for direction in (1, -1) * _REPEAT_PASSES:
         dropped = False
         for run in sorted(timeline.repeats(), key=lambda r: (-cost[node[r]], direction * step[r])):
             edit = hold(timeline, run)
@@ -28,7 +28,7 @@ def restore_order(timeline: Timeline, limit: int, work: int) -> None:
     order = timeline.order
     rank = _baseline_ranks(timeline)
     stop = timeline.work + work
-    for _ in range(_ORDER_SWEEPS):
+    for _ in range(_ORDER_PASSES):
         moved = False
         for direction in (-1, 1):
             for run in order[:-1][::-direction]:

@@ -89,7 +89,7 @@ def _with_more_nodes(
 
     for state in states():
         if state.peak <= no_harm.allowance(before.peak) and _is_no_slower(state, before):
-            function = enforced(runtime.realize(state.planned()), runtime, sample)
+            function = enforced(runtime.lower(state.planned()), runtime, sample)
             yield Candidate(function, state=state)
 
 

@@ -1,4 +1,4 @@
-"""Planning an ONNX model's memory: the sizes to plan for, and the model that a plan gives."""
+"""An ONNX model as the planner gets it: at the sizes of a sample, and typed as those suggest."""
 
 from __future__ import annotations
 
@@ -74,17 +74,6 @@ def can_chunk(module: Module) -> bool:
     return module.dialect.opset >= OLDEST_OPSET
 
 
-def obstacle(module: Module) -> str:
-    """What a user can change so that plans may do more, as the end of a message."""
-    if not can_chunk(module):
-        return f"; computing in pieces needs opset {OLDEST_OPSET} or later, so convert the model"
-    if unranked := [
-        repr(p.name) for p in module.main.params if p.type.dtype and p.type.shape is None
-    ]:
-        return f"; planning needs the rank of {', '.join(unranked)}, so declare it in the model"
-    return ""
-
-
 class OnnxProblem(Problem):
     """Takes the module over: its main function stays in the types that planning assumes."""
 
@@ -107,7 +96,7 @@ class OnnxProblem(Problem):
         super().__init__(module.main, OnnxRuntime(module, assumptions, device), sample)
 
     def export(self, state: State) -> OnnxModel:
-        main = self.runtime.realize(state.planned())
+        main = self.runtime.lower(state.planned())
         return export_onnx(replace(self.runtime.module, main=main), as_run_order=True)
 
 

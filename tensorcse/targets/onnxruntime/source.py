@@ -16,7 +16,7 @@ from tensorcse.targets.onnxruntime.memory.kernels import folded_bindings
 
 
 def as_loaded(original: Function, runtime: Runtime) -> Function:
-    """With twins merged and constant branches taken, and with types in its subgraphs.
+    """With duplicates merged and constant branches taken, and with types in its subgraphs.
 
     Simplifying has typed the main function, but only copies of the others.
     """

@@ -27,8 +27,8 @@ _DENSE = {
     "aten._scaled_dot_product_efficient_attention_backward": ("out",),
     # cuDNN's cached plans are told apart by the strides of query, key, value and bias alone.
     "aten._scaled_dot_product_cudnn_attention_backward": ("grad_out", "out", "logsumexp"),
-    **dict.fromkeys(tables.SCALED_PRODUCTS, ("scale_a", "scale_b")),
-    **dict.fromkeys(tables.PACKED_PRODUCTS, ("self", "inp")),
+    **dict.fromkeys(tables.SCALED_MATMULS, ("scale_a", "scale_b")),
+    **dict.fromkeys(tables.PACKED_MATMULS, ("self", "inp")),
 }
 """The operands that are read as if they had no gaps, and on a GPU were aligned."""
 _ALIGNED = {
@@ -40,7 +40,7 @@ _ALIGNED = {
 
 _COPY = "aten.clone.default"
 _GPU_ALIGNMENT = 16  # bytes
-_TOO_FEW_ROWS = 16  # for cuBLAS's product of integers
+_TOO_FEW_ROWS = 16  # for cuBLAS's matmul of integers
 
 
 def met(members: Function, region: Region, window: Window, out: Builder) -> Function:
@@ -131,20 +131,20 @@ def _with_own_offsets(piece: Binding, cut: Cut | None, window: Window, out: Buil
     return replace(piece, operands=(*factors, ends))
 
 
-def _has_too_few_rows(product: Binding) -> bool:
-    type = product.defines()[0].type
+def _has_too_few_rows(matmul: Binding) -> bool:
+    type = matmul.defines()[0].type
     return layouts.is_on_gpu(type) and sizes.bounds((type.shape or ())[0])[0] <= _TOO_FEW_ROWS
 
 
-def _padded(product: Binding, own: Builder) -> list[Binding]:
+def _padded(matmul: Binding, own: Builder) -> list[Binding]:
     def longer(type: Type) -> Type:
         rows, columns = type.shape or ()
         return type._replace(shape=(rows + _TOO_FEW_ROWS, columns))
 
-    (left, right), (result,) = product.uses(), product.defines()
+    (left, right), (result,) = matmul.uses(), matmul.defines()
     widths = [0, 0, 0, _TOO_FEW_ROWS]
     left = own.call("aten.constant_pad_nd.default", longer(left.type), self=left, pad=widths)
-    padded = own.call(product.op, longer(result.type), self=left, mat2=right)
+    padded = own.call(matmul.op, longer(result.type), self=left, mat2=right)
     own.call("aten.slice.Tensor", self=padded, dim=0, start=0, end=-_TOO_FEW_ROWS)
     own.bindings[-1].results = [result]
     return own.bindings

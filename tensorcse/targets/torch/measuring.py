@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from tensorcse.support import torch_private
-
-_REPEATS, _COMPILATIONS = 2, 64
+_REPEATS = 2
 
 
 def peaks(step: Callable[[], object], device: torch.device) -> list[int]:
@@ -44,31 +41,5 @@ def _on_gpu(step: Callable[[], object], device: torch.device) -> list[int]:
     return found
 
 
-def wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def is_out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def compiled_apart(function: Callable[..., Any], backend: str, options: Mapping[str, Any]) -> Any:
-    """With static shapes, as a user's first call compiles it."""
-    return torch.compile(function, backend=backend, dynamic=False, options=dict(options) or None)
-
-
-def with_mode_spelled_out(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Inductor's own backend takes no mode among its options."""
-    rest = {name: value for name, value in options.items() if name != "mode"}
-    return {**torch_private.list_mode_options(options.get("mode", "default")), **rest}
-
-
-@contextmanager
-def many_compilations() -> Iterator[None]:
-    """Past its limit, Dynamo would run a variant uncompiled. Afterwards it starts afresh."""
-    try:
-        with torch_private.dynamo_config.patch(recompile_limit=_COMPILATIONS):
-            yield
-    finally:
-        torch.compiler.reset()

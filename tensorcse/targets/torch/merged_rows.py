@@ -1,4 +1,4 @@
-"""Keeps batch and length merged between two products, so that a region can cut along both.
+"""Keeps batch and length merged between two matmuls, so that a region can cut along both.
 
     h = view(x @ w, [b, n, 256])          h = x @ w
     y = view(gelu(h), [b*n, 256]) @ v  →  y = gelu(h) @ v

@@ -35,8 +35,8 @@ class Assumptions:
             self.sources[factor], self.values[factor] = (param, axis), shapes[param.name][axis]
             if self.values[factor]:
                 self._equal[factor] = size = sizes.symbol(str(factor), low=1)
-                (twin,) = sizes.factors(size)
-                self.sources[twin], self.values[twin] = (param, axis), self.values[factor]
+                (positive,) = sizes.factors(size)
+                self.sources[positive], self.values[positive] = (param, axis), self.values[factor]
                 self._positive.append(size)
         for _ in range(_MAX_ROUNDS):
             applied, count = self._retype(), len(self._assumed)
@@ -91,8 +91,8 @@ class Assumptions:
             ]
             if applied.function == "broadcast" and size in args:
                 candidates += [arg for arg in args if symbol not in nested_factors(arg)]
-                stretched = any(sizes.substitute(arg, self.values) != 1 for arg in args)
-                candidates += [1] * stretched
+                if any(sizes.substitute(arg, self.values) != 1 for arg in args):
+                    candidates.append(1)  # it is stretched
             for other in candidates:
                 plain = all(factor in self.sources for factor in sizes.factors(other))
                 if plain and sizes.substitute(other, self.values) == value:

@@ -29,7 +29,7 @@ _RESERVE_DOWN_TO = 3  # inputs this many times smaller than the sample fit witho
 class OnnxRuntime(OnnxRuntimeModel):
     """Without `assumptions`, plans may reorder and recompute but not chunk."""
 
-    merges_twins = True
+    merges_duplicates = True
 
     def __init__(
         self, module: Module, assumptions: Assumptions | None = None, device: str = "cpu"
@@ -70,7 +70,7 @@ class OnnxRuntime(OnnxRuntimeModel):
         sizes = ((1 << working_memory.bit_length() >> halvings) + 1 for halvings in (3, 2, 1))
         return [1, *(nbytes for nbytes in sizes if nbytes >= _SMALLEST_RESERVATION)]
 
-    def realize(self, planned: Planned) -> Function:
+    def lower(self, planned: Planned) -> Function:
         return _Writer(self.module, planned, self.assumptions).function()
 
 
@@ -171,16 +171,18 @@ class _Writer:
         return proven.get(self._planned.originals.get(atom, atom), atom.type)
 
     def _write(self, binding: Binding, results: list[Var | None]) -> None:
-        twin = replace(binding, results=results, bodies=[replace(body) for body in binding.bodies])
-        rewire(twin, self._value)
+        copied = replace(
+            binding, results=results, bodies=[replace(body) for body in binding.bodies]
+        )
+        rewire(copied, self._value)
         starts_chain = self._planned.originals.keys().isdisjoint(binding.uses())
-        typed = list(filter(fences.can_fence, twin.uses()))
+        typed = list(filter(fences.can_fence, copied.uses()))
         if binding in self._planned.recomputed and starts_chain and typed and self._latest:
             held = min(typed, key=lambda atom: len(atom.type.shape or ()) or 99)
             token = fences.token_after(self._latest, self._code, self._dialect.opset)
             fenced = fences.fenced(held, token, self._code)
-            rewire(twin, lambda atom: fenced if atom is held else atom)
-        self._code.bindings.append(twin)
+            rewire(copied, lambda atom: fenced if atom is held else atom)
+        self._code.bindings.append(copied)
 
     def _write_loop(self, region: Region, results: list[Var]) -> None:
         assert self._assumptions is not None

@@ -32,9 +32,10 @@ def code_paths(binding: Binding, sample: Sample) -> Iterator[str]:
         yield LOOKUP
     if op in _ALONG_AN_AXIS and shapes and isinstance(axis := _axis(binding), int):
         is_last = axis in (-1, len(shapes[0]) - 1)
-        yield from (
-            ["single elements"] * is_last if op == "Gather" else ["inner axis"] * (not is_last)
-        )
+        if is_last and op == "Gather":
+            yield "single elements"
+        elif not is_last and op != "Gather":
+            yield "inner axis"
     if op in ("Gemm", "MatMul", "MatMulInteger") and second and len(shapes[1]) == 2:
         yield "packed" if isinstance(second, Const) else "one matrix"
     elif op.startswith("Conv") and second and len(shapes[1]) > 2:
@@ -54,8 +55,10 @@ def code_paths(binding: Binding, sample: Sample) -> Iterator[str]:
         yield "swaps two blocks" if moved <= 2 else "shuffles"
         yield "keeps rows" if order[-1] == len(order) - 1 else "breaks rows"
     elif op == "Pow" and isinstance(second, Const) and second.type.shape in ((), (1,)):
-        yield from ["square or cube"] * (second.readable and second.array().item() in (2, 3))
+        if second.readable and second.array().item() in (2, 3):
+            yield "square or cube"
     elif op == "Resize":
-        yield from ["interpolates"] * (attrs.get("mode", "nearest") != "nearest")
-    elif op == "Where":
-        yield from ["one side constant"] * any(math.prod(shape) == 1 for shape in shapes[1:])
+        if attrs.get("mode", "nearest") != "nearest":
+            yield "interpolates"
+    elif op == "Where" and any(math.prod(shape) == 1 for shape in shapes[1:]):
+        yield "one side constant"

@@ -153,18 +153,18 @@ class _Finder:
             group = [mean, centred, *group, shifted] if mean else group
         self._fuse(group)
 
-    def matmul(self, product: Binding) -> None:
-        for atom in product.uses():
+    def matmul(self, matmul: Binding) -> None:
+        for atom in matmul.uses():
             if (scale := self._graph.private_maker(atom, "Div", "Mul")) and self._scales(scale):
-                self._fuse([scale, product])
+                self._fuse([scale, matmul])
                 atom = self._variable(scale) or atom
             if (swap := self._graph.private_maker(atom, "Transpose")) and _swaps_matrix(swap):
-                self._fuse([swap, product])
-        if (scale := self._graph.sole_user(product, "Div", "Mul")) and self._scales(scale):
-            self.found.replaced.update((product, self._append(product, scale)))
-        bias = self._graph.sole_user(product, "Add")
-        if bias and all(len(atom.type.shape or ()) == 2 for atom in product.uses()):
-            self.found.replaced.update((product, self._append(product, bias)))
+                self._fuse([swap, matmul])
+        if (scale := self._graph.sole_user(matmul, "Div", "Mul")) and self._scales(scale):
+            self.found.replaced.update((matmul, self._append(matmul, scale)))
+        bias = self._graph.sole_user(matmul, "Add")
+        if bias and all(len(atom.type.shape or ()) == 2 for atom in matmul.uses()):
+            self.found.replaced.update((matmul, self._append(matmul, bias)))
             self.activated(bias)
 
     def negated_condition(self, negation: Binding) -> None:
@@ -176,8 +176,8 @@ class _Finder:
         if selecting and result not in self._graph.results:
             self.found.epilogues[negation] = 0
 
-    def integer_matmul(self, product: Binding) -> None:
-        if group := self._graph.chain(product, "Cast", "Mul"):
+    def integer_matmul(self, matmul: Binding) -> None:
+        if group := self._graph.chain(matmul, "Cast", "Mul"):
             bias = self._graph.sole_user(group[-1], "Add")
             self._fuse([*group, bias] if bias and self._variable(bias) else group)
 

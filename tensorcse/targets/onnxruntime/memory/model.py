@@ -29,7 +29,7 @@ _ANY_SIZE = 4096
 
 
 class OnnxRuntimeModel(Runtime):
-    """A default session on "cpu" or "cuda". A subclass adds `realize`."""
+    """A default session on "cpu" or "cuda". A subclass adds `lower`."""
 
     name = "onnxruntime"
 

@@ -1,6 +1,6 @@
 """Removes reshapes that only regroup leading axes around work that does not care about them.
 
-Exports go from [batch, heads, ...] to [batch*heads, ...] and back for each matrix product. The
+Exports go from [batch, heads, ...] to [batch*heads, ...] and back for each matmul. The
 work in between runs as well on the grouping that it starts and ends with.
 """
 
@@ -21,7 +21,7 @@ _OLDEST_OPSET = 15  # for Shape with start and end
 
 
 def remove_regrouping(function: Function, opset: int) -> list[str]:
-    """Return the operators removed. New values are left for the next sweep to type."""
+    """Return the operators removed. New values are left for the next pass to type."""
     if opset < _OLDEST_OPSET:
         return []
     graph = _Graph(function)

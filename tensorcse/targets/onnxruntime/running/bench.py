@@ -1,13 +1,15 @@
-"""Trials of ONNX models in fresh processes, here or on a cluster, remembered until tuning ends."""
+"""Trials of one ONNX model and its plans, each in a fresh process, here or on a cluster."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,100 +22,136 @@ from tensorcse.onnx_files import writing
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.targets.onnxruntime.running import measuring, time_limits
 from tensorcse.targets.onnxruntime.running.measuring import Measurement, Setting
+from tensorcse.targets.target import Measured
 
 Feeds = Mapping[str, Any]
 _Measure = Callable[[Path], Measurement]
 
+_MODEL = "model.onnx"
+
 
 class Request(NamedTuple):
-    """`name` tells it from every other trial of this model; a repeated trial has another.
-
-    `predicted` is its working memory.
-    """
+    """`name` tells it from other plans, and no `model` is the original. `predicted` is its need."""
 
     name: str
-    model: Callable[[], OnnxModel]
-    feeds: Feeds
+    model: Callable[[], OnnxModel] | None
     predicted: int
+
+
+def machine_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class Bench:
     """Local trials run one at a time, since they would slow each other.
 
-    `time_limit` is for one run of the original.
+    The original comes first: what a plan holds after loading counts beyond what that held.
     """
 
     def __init__(
         self,
-        files: Sequence[Path],
-        feeds: Feeds,
-        setting: Setting,
-        cluster: Executor | None,
-        scratch: Path | None,
-        time_limit: float,
+        model: OnnxModel,
+        path: Path | None,
+        scratch: Path | None = None,
+        setting: Setting | None = None,
+        cluster: Executor | None = None,
     ) -> None:
-        self._setting, self._cluster, self._scratch = setting, cluster, scratch
-        self._time_limit = time_limit
+        self._model, self._path, self._scratch = model, path, scratch
+        self._setting, self._cluster = setting or Setting(), cluster
+        self._is_local = cluster is None and self._setting.device == "cpu"
+        self._journal: Path | None = None
+        self._known: dict[str, Measurement | None] = {}
+        self._turns: Counter[str] = Counter()
+        self._loaded: int | None = None
+        self._original_seconds: dict[str, float] = {}
+
+    def resume(self, files: Sequence[Path], feeds: Feeds) -> int:
+        """Keep trials on disk until `forget`. Returns how many an earlier run has left there."""
         stats = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-        digest = hashlib.sha256(repr((__version__, stats, setting, cluster is None)).encode())
+        digest = hashlib.sha256(repr((__version__, stats, self._setting, self._is_local)).encode())
         for name, value in feeds.items():
             digest.update(repr((name, np.shape(value))).encode() + np.asarray(value).tobytes())
         self._journal = user_cache_path("tensorcse") / f"tuning-{digest.hexdigest()[:24]}.jsonl"
-        self._known: dict[str, Measurement | None] = {}
         # The journal only saves time, so one that cannot be read or written is done without.
         with suppress(OSError):
             for line in self._journal.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):
                     key, found = json.loads(line)
                     self._known[key] = found and Measurement(*found)
-        self.resumed, self.killed = len(self._known), 0
+        return len(self._known)
 
-    def run(self, requests: Sequence[Request]) -> list[Measurement | None]:
+    def forget(self) -> None:
+        if self._journal is not None:
+            with suppress(OSError):
+                self._journal.unlink()
+
+    def run(self, requests: Sequence[Request], feeds: Feeds) -> list[Measured | None]:
         """None for a trial that ran out of memory."""
-        keys = [hashlib.sha256(request.name.encode()).hexdigest() for request in requests]
-        missing = {key: r for key, r in zip(keys, requests, strict=True) if key not in self._known}
-        if self._cluster is None:
-            for key, request in missing.items():
-                self._remember(key, self._with_files(request, _measure))
-        else:
-            submit = self._cluster.submit
-            futures = {
-                key: self._with_files(
-                    request, lambda path, measure: submit(_measure_copy, _contents(path), measure)
-                )
-                for key, request in missing.items()
-            }
-            for key, future in futures.items():
-                self._remember(key, future.result())
-        self.killed = sum(found is None for found in self._known.values())
-        return [self._known[key] for key in keys]
+        sample = repr([(name, np.shape(value)) for name, value in feeds.items()])
+        keys, running = [], dict[str, Future[Measurement | None]]()
+        for request in requests:
+            self._turns[name := f"{sample} {request.name}"] += 1
+            keys.append(key := hashlib.sha256(f"{name} {self._turns[name]}".encode()).hexdigest())
+            if key in self._known:
+                continue
+            measure = self._measuring(request, feeds, sample)
+            with self._file(request) as path:
+                if self._cluster is not None:
+                    running[key] = self._cluster.submit(_measure_copy, _contents(path), measure)
+                elif (
+                    request.model or not self._is_local or request.predicted < 0.8 * machine_bytes()
+                ):
+                    self._remember(key, _measure(path, measure))
+        for key, future in running.items():
+            self._remember(key, future.result())
+        found = [self._known.get(key) for key in keys]
+        for request, each in zip(requests, found, strict=True):
+            if request.model is None:
+                self._note_original(each, sample)
+        return [each and self._measured(each) for each in found]
 
-    def _with_files(self, request: Request, use: Callable[[Path, _Measure], Any]) -> Any:
-        times = (s for found in self._known.values() if found for s in found.seconds)
-        measure = partial(
+    def _measuring(self, request: Request, feeds: Feeds, sample: str) -> _Measure:
+        if request.model is not None and sample in self._original_seconds:
+            limit = time_limits.for_result(self._original_seconds[sample])
+        else:
+            limit = time_limits.for_original(self._model.proto, feeds)
+        return partial(
             measuring.working_memory,
-            feeds=request.feeds,
+            feeds=feeds,
             setting=self._setting,
             predicted=request.predicted,
-            time_limit=max(self._time_limit, time_limits.for_result(max(times, default=0))),
+            time_limit=limit,
         )
+
+    @contextmanager
+    def _file(self, request: Request) -> Iterator[Path]:
+        if request.model is None and self._cluster is None:
+            with writing.runnable(self._model, self._path) as path:
+                yield path
+            return
         with tempfile.TemporaryDirectory(prefix=".tensorcse-", dir=self._scratch) as folder:
-            writing.write(request.model(), path := Path(folder, _MODEL))
-            return use(path, measure)
+            writing.write(request.model() if request.model else self._model, Path(folder, _MODEL))
+            yield Path(folder, _MODEL)
+
+    def _note_original(self, found: Measurement | None, sample: str) -> None:
+        if found is not None:
+            self._original_seconds[sample] = max(found.seconds)
+            self._loaded = found.loaded if self._loaded is None else self._loaded
+        elif self._loaded is None and self._is_local:
+            with writing.runnable(self._model, self._path) as path:
+                self._loaded = measuring.loaded_memory(path)
+
+    def _measured(self, found: Measurement) -> Measured:
+        excess = 0 if self._loaded is None else max(0, found.loaded - self._loaded)
+        return Measured(found.working + excess, found.seconds, found.process_peak)
 
     def _remember(self, key: str, found: Measurement | None) -> None:
         self._known[key] = found
-        with suppress(OSError):
-            self._journal.parent.mkdir(parents=True, exist_ok=True)
-            with self._journal.open("a") as file:
-                file.write(f"\n{json.dumps([key, found])}")
-
-    def forget(self) -> None:
-        with suppress(OSError):
-            self._journal.unlink()
-
-
-_MODEL = "model.onnx"
+        if self._journal is not None:
+            with suppress(OSError):
+                self._journal.parent.mkdir(parents=True, exist_ok=True)
+                with self._journal.open("a") as file:
+                    file.write(f"\n{json.dumps([key, found])}")
 
 
 def _measure(path: Path, measure: _Measure) -> Measurement | None:

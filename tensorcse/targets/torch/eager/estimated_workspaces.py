@@ -64,7 +64,7 @@ def workspace(binding: Binding, sample: Sample, device: str) -> int:
 
 
 def unfolding(convolution: Binding, sample: Sample, device: str) -> int | None:
-    """Without a library for its type, it is a product with all the windows written out."""
+    """Without a library for its type, it is a matmul with all the windows written out."""
     source, weight, *_ = convolution.uses()
     if not _lacks_library(source, device):
         return None
@@ -72,9 +72,9 @@ def unfolding(convolution: Binding, sample: Sample, device: str) -> int | None:
     if convolution.attrs.get("transposed"):
         return _unfolded(source, weight, sample)
     _, depth, *window = sample.shape(weight)
-    is_product = math.prod(window) == 1 and sample.shape(source)[2:] == sample.shape(result)[2:]
+    is_matmul = math.prod(window) == 1 and sample.shape(source)[2:] == sample.shape(result)[2:]
     groups_joined = sample.nbytes(result) * (depth < sample.shape(source)[-len(window) - 1])
-    return groups_joined + (0 if is_product else _unfolded(result, weight, sample))
+    return groups_joined + (0 if is_matmul else _unfolded(result, weight, sample))
 
 
 def _unfolded(image: Atom, weight: Atom, sample: Sample) -> int:

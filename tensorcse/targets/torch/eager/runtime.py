@@ -40,8 +40,8 @@ class EagerRuntime(Runtime):
     most_pieces = 128  # each is written out
     copy_slices = tables.RESHAPES | tables.CONVOLUTIONS
     """The operators that first make a slice with gaps dense."""
-    always_realizes = False
-    """Whether its predictions hold only for what `realize` gives, even with no move."""
+    always_lowers = False
+    """Whether its predictions hold only for what `lower` gives, even with no move."""
     largest_probed = 0
     """The most bytes that a kernel may make, for it to be run to measure its workspace."""
     shortest: Sample | None = None
@@ -58,7 +58,7 @@ class EagerRuntime(Runtime):
             self.widest_piece = _HEAP_BYTES
         self._sizes = Builder(module.main.params)
         # Inductor's own partitioner does, and that is what sharing must do no harm against.
-        self.merges_twins = self.dialect.differentiated and self.dialect.settings["inductor"]
+        self.merges_duplicates = self.dialect.differentiated and self.dialect.settings["inductor"]
 
     def usages(self, function: Function, sample: Sample) -> dict[Binding, Usage]:
         usages = {binding: self.usage(binding) for binding in function.bindings}
@@ -233,7 +233,7 @@ class EagerRuntime(Runtime):
             fake_values.guard(rows >= self._fewest_units * tiling.trips * tiling.alignment)
         pieces.write(region, self._windows(region, disjoint=usage.base is not None), usage.base)
 
-    def realize(self, planned: Planned) -> Function:
+    def lower(self, planned: Planned) -> Function:
         out = Builder(planned.function.params)
         pieces = Pieces(out, self.sample, exact_sizes=self.dialect.exact_sizes)
         usages = self.usages(planned.function, self.sample)

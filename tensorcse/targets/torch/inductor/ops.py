@@ -48,7 +48,7 @@ def _called(result: Any) -> Any:
     for name, operand in zip(body.graph_input_names, call.inputs, strict=True):
         if operand.has_tensor_output() and not _is_aligned(operand):
             body.unaligned_buffers.add(name)
-    # Only the outer graph's tensor constants are loaded. An int4 product makes one of its own.
+    # Only the outer graph's tensor constants are loaded. An int4 matmul makes one of its own.
     V.graph.constants.update(body.constants)
     V.graph.constant_reprs.update(body.constant_reprs)
     return result

@@ -58,7 +58,7 @@ class InductorRuntime(EagerRuntime):
         if self.dialect.differentiated:  # it reorders for locality only in inference
             return function.bindings
         bindings = self.next_to_users(function)
-        return self._with_twins_fused(replace(function, bindings=bindings), apart)
+        return self._with_siblings_fused(replace(function, bindings=bindings), apart)
 
     def next_to_users(self, function: Function) -> list[Binding]:
         """A pure operator sinks to its first user, unless an effect comes between."""
@@ -88,20 +88,20 @@ class InductorRuntime(EagerRuntime):
         place([*reversed(waiting.values())])
         return list(placed)
 
-    def _with_twins_fused(self, function: Function, apart: Set[Binding]) -> list[Binding]:
+    def _with_siblings_fused(self, function: Function, apart: Set[Binding]) -> list[Binding]:
         """Formulas of one shape over the same buffers run as one kernel, in the first's place."""
         usages, reads = self._analyse(function)
-        twins: dict[object, list[list[tuple[int, Binding]]]] = defaultdict(list)
+        siblings: dict[object, list[list[tuple[int, Binding]]]] = defaultdict(list)
         kernels = 0
         for binding in function.bindings:
             if usages[binding].holding is Holding.OWN:
                 kernels += _scheduled_nodes(binding)
                 if self.is_formula(binding) and reads[binding] and binding not in apart:
                     key = binding.defines()[0].type.shape, reads[binding]
-                    twins[key].append([(kernels, binding)])
+                    siblings[key].append([(kernels, binding)])
         joining = {
             group[0][1]: [binding for _, binding in group[1:]]
-            for groups in twins.values()
+            for groups in siblings.values()
             for group in _merge_neighbours(groups)
         }
         if any(
@@ -297,7 +297,7 @@ class InductorRuntime(EagerRuntime):
     def as_body(self, members: Function) -> Function:
         return self._constants.made_within(members)
 
-    def realize(self, planned: Planned) -> Function:
+    def lower(self, planned: Planned) -> Function:
         function, out = planned.function, Builder(planned.function.params)
         subgraphs = Subgraphs(
             out,

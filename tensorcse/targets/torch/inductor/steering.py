@@ -76,7 +76,7 @@ OPTIONS = {
     "allow_buffer_reuse": False,  # it holds a freed buffer until one of that size is needed
     "reorder_for_locality": False,  # plans start out in that order
     "reorder_for_peak_memory": False,  # it cannot see into a region
-    "shape_padding": False,  # it times each product on whole tensors, before any plan is made
+    "shape_padding": False,  # it times each matmul on whole tensors, before any plan is made
     "triton.autotune_pointwise": False,  # a first call would copy what a kernel overwrites
     SCHEDULER_HOOK: _KeepOrder(),
 }
@@ -95,7 +95,7 @@ def reshape_by_views(graph: fx.Graph) -> None:
 class SteeredRuntime(InductorRuntime):
     """Inductor with `OPTIONS`."""
 
-    always_realizes = True
+    always_lowers = True
     overwrites_saved = False
 
     def order(self, function: Function, apart: Set[Binding] = frozenset()) -> list[Binding]:
@@ -109,8 +109,8 @@ class SteeredRuntime(InductorRuntime):
     def working_memory(self, planned: Planned, sample: Sample) -> int:
         return self.peak(self._with_stores(planned).function)
 
-    def realize(self, planned: Planned) -> Function:
-        return super().realize(self._with_stores(planned))
+    def lower(self, planned: Planned) -> Function:
+        return super().lower(self._with_stores(planned))
 
     def as_body(self, members: Function) -> Function:
         """On a GPU, attention would write a mask out for every query unless it is stored first."""

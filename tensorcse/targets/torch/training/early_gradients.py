@@ -88,8 +88,8 @@ def _scaled(var: Var, gradient: Var, out: Builder) -> Var:
 
 
 def _reading(binding: Binding, renamed: dict[Atom, Atom]) -> Binding:
-    rewire(twin := replace(binding), lambda atom: renamed.get(atom, atom))
-    return twin
+    rewire(copied := replace(binding), lambda atom: renamed.get(atom, atom))
+    return copied
 
 
 def _wide_part(

@@ -189,8 +189,10 @@ class TwoPasses:
 
     def _copy(self, binding: Binding) -> Binding:
         results = [var and Var(var.type, var.name, var.origin) for var in binding.results]
-        twin = replace(binding, results=results, bodies=[replace(body) for body in binding.bodies])
+        copied = replace(
+            binding, results=results, bodies=[replace(body) for body in binding.bodies]
+        )
         values = {a: self._value(self._plainest(a)) for a in dict.fromkeys(binding.uses())}
-        rewire(twin, values.__getitem__)
-        self._written.append(twin)
-        return twin
+        rewire(copied, values.__getitem__)
+        self._written.append(copied)
+        return copied

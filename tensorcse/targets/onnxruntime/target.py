@@ -1,0 +1,76 @@
+"""An ONNX model in ONNX Runtime, as the driver sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from tensorcse.cost import fitting
+from tensorcse.cost.learned import LearnedCost
+from tensorcse.cost.roofline import Roofline
+from tensorcse.dialects.onnx.axes import OLDEST_OPSET
+from tensorcse.onnx_files.model import OnnxModel
+from tensorcse.plan.planner import Outcome, Planner
+from tensorcse.plan.policies.base import Policy
+from tensorcse.plan.problem import Problem
+from tensorcse.targets.onnxruntime.problem import OnnxProblem, can_chunk
+from tensorcse.targets.onnxruntime.running.bench import Bench, Feeds, Request
+from tensorcse.targets.target import Measured, Target
+
+_TRUST = 30.0  # this model's own measurements, against the cost model's prior
+
+
+class OnnxTarget(Target[Outcome]):
+    """`original` is the predicted need of the bench's model."""
+
+    noise = 0.015
+
+    def __init__(self, problem: OnnxProblem, bench: Bench, feeds: Feeds, original: int) -> None:
+        self._problem, self._bench, self._feeds, self.original = problem, bench, feeds, original
+        self._priced: Problem = problem
+        self._planners: dict[Policy, Planner] = {}
+
+    def simulate(self, aim: float, policy: Policy, count: int = 1) -> list[Outcome]:
+        if policy not in self._planners:
+            self._planners[policy] = Planner(self._priced, policy)
+        planner = self._planners[policy]
+        if not aim:
+            return planner.leanest()[:count]
+        return planner.promising(aim, count) if count > 1 else [planner.within(aim)]
+
+    def lower(self, plan: Outcome) -> OnnxModel:
+        return self._problem.export(plan.state)
+
+    def measure(self, plans: Sequence[Outcome | None]) -> list[Measured | None]:
+        requests = [
+            Request("original", None, self.original)
+            if plan is None
+            else Request(repr(plan.key), partial(self.lower, plan), plan.predicted)
+            for plan in plans
+        ]
+        return self._bench.run(requests, self._feeds)
+
+    def learn(self, seconds: Mapping[Outcome, float]) -> bool:
+        prior, timing = self._problem.cost, self._problem.timing
+        assert isinstance(prior, LearnedCost | Roofline)
+        if len(seconds) < 3:
+            return False
+        plans = [fitting.Timed(timing.runs(plan.state), each) for plan, each in seconds.items()]
+        cost = fitting.fit([fitting.Trial(plans, _TRUST)], prior, 0, steps=200)
+        self._priced, self._planners = self._problem.priced_by(cost), {}
+        return True
+
+    def obstacle(self, plan: Outcome) -> str:
+        module, text = self._problem.runtime.module, plan.largest_tensor()
+        unranked = [
+            repr(p.name) for p in module.main.params if p.type.dtype and p.type.shape is None
+        ]
+        if not can_chunk(module):
+            text += (
+                f"; computing in pieces needs opset {OLDEST_OPSET} or later, so convert the model"
+            )
+        elif unranked:
+            text += (
+                f"; planning needs the rank of {', '.join(unranked)}, so declare it in the model"
+            )
+        return text
