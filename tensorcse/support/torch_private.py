@@ -1,6 +1,6 @@
 """Every name of PyTorch's that is private, and that a new release may therefore move or drop.
 
-Each is looked up when it is asked for, so that `tensorcse_eager` needs none of Inductor's.
+Each is looked up when it is first asked for, so that `tensorcse_eager` needs none of Inductor's.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ COMPILING_FRAME, CALLING_FRAME = "_compile", "compile_wrapper"
 def __getattr__(name: str) -> Any:
     if name not in PLACES:
         raise AttributeError(name)
-    return resolve_name(PLACES[name])
+    return globals().setdefault(name, resolve_name(PLACES[name]))
 
 
 def schema_of(operator: Any) -> Any:

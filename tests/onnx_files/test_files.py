@@ -185,12 +185,12 @@ def test_a_pipe_is_neither_read_nor_replaced(tmp_path):
 def test_permissions_are_ordinary_or_those_of_the_replaced_file(tmp_path):
     model = read(save(repeating(), tmp_path / "in.onnx", "w.bin"))
     (tmp_path / "plain").touch()
-    (tmp_path / "private.onnx").touch(0o600)
+    (tmp_path / "torch_private.onnx").touch(0o600)
     write(model, tmp_path / "out.onnx")
-    write(model, tmp_path / "private.onnx")
+    write(model, tmp_path / "torch_private.onnx")
     modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
     assert modes["out.onnx"] == modes["out.onnx.data"] == modes["plain"]
-    assert modes["private.onnx"] == modes["private.onnx.data"] == 0o600
+    assert modes["torch_private.onnx"] == modes["torch_private.onnx.data"] == 0o600
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -310,11 +310,11 @@ def test_offset_and_length_are_optional(tmp_path):
     assert to_proto(read(source)) == repeating()
 
 
-@pytest.mark.parametrize("location", ["../private.bin", "{}/private.bin", "link.bin"])
+@pytest.mark.parametrize("location", ["../torch_private.bin", "{}/torch_private.bin", "link.bin"])
 def test_data_outside_the_folder_is_refused(tmp_path, location):
     source = save(repeating(), tmp_path / "model" / "in.onnx", "w.bin")
-    (tmp_path / "private.bin").write_bytes(bytes(5000))
-    (source.parent / "link.bin").symlink_to(tmp_path / "private.bin")
+    (tmp_path / "torch_private.bin").write_bytes(bytes(5000))
+    (source.parent / "link.bin").symlink_to(tmp_path / "torch_private.bin")
     edit_external(source, location=location.format(tmp_path))
     assert "outside the model's folder" in refusal(source)
 

@@ -11,34 +11,24 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from tensorcse.support.torch_private import (
-    DisableAutocast,
-    FakeTensor,
-    FakeTensorMode,
-    as_written,
-    enable_python_dispatcher,
-    extract_tensor_metadata,
-    storage_address,
-    tree_leaves,
-    tree_map_only,
-)
+from tensorcse.support import torch_private
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 def leaves(value: object) -> list[Any]:
-    found: list[Any] = tree_leaves(value)
+    found: list[Any] = torch_private.tree_leaves(value)
     return found
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return tree_map_only(Tensor, function, value)
+    return torch_private.tree_map_only(Tensor, function, value)
 
 
 def is_strided(value: Tensor) -> bool:
     """Whether sizes, strides and an offset say all about where its elements lie."""
-    plain = type(value) in (FakeTensor, Tensor, torch.nn.Parameter)
+    plain = type(value) in (torch_private.FakeTensor, Tensor, torch.nn.Parameter)
     return plain and value.layout is torch.strided and not (value.is_nested or value.is_quantized)
 
 
@@ -54,12 +44,12 @@ def is_dense(tensor: Tensor) -> bool:
 def share_storage(a: object, b: object) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and is_strided(a) and is_strided(b)):
         return False
-    return storage_address(a) == storage_address(b)
+    return torch_private.storage_address(a) == torch_private.storage_address(b)
 
 
 def expression(number: Symbolic) -> Any:
     """Its SymPy form. What is known of data-dependent symbols holds only after an assertion."""
-    written = as_written(number)
+    written = torch_private.as_written(number)
     return written if data_dependent(written) else number.node.expr
 
 
@@ -96,13 +86,15 @@ def symbols(value: object) -> Iterator[Any]:
                 yield from sorted(expression(number).free_symbols, key=str)
 
 
-def find_mode(graph: fx.Graph) -> FakeTensorMode:
+def find_mode(graph: fx.Graph) -> torch_private.FakeTensorMode:
     values = (leaf for node in graph.nodes for leaf in leaves(node.meta.get("val")))
-    found = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
-    return found or FakeTensorMode()
+    found = next(
+        (value.fake_mode for value in values if isinstance(value, torch_private.FakeTensor)), None
+    )
+    return found or torch_private.FakeTensorMode()
 
 
-def evaluate(node: fx.Node, mode: FakeTensorMode) -> Any:
+def evaluate(node: fx.Node, mode: torch_private.FakeTensorMode) -> Any:
     """Run a call on the fake values of its inputs, without narrowing the sizes that it accepts."""
 
     def value(source: fx.Node) -> Any:
@@ -113,7 +105,11 @@ def evaluate(node: fx.Node, mode: FakeTensorMode) -> Any:
 
     assert callable(node.target)
     with ExitStack() as stack:
-        for context in (mode, enable_python_dispatcher(), DisableAutocast()):
+        for context in (
+            mode,
+            torch_private.enable_python_dispatcher(),
+            torch_private.DisableAutocast(),
+        ):
             stack.enter_context(context)
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
@@ -125,4 +121,6 @@ def set_value(node: fx.Node, value: object) -> None:
     node.meta["val"] = value
     node.meta.pop("tensor_meta", None)
     if isinstance(value, Tensor) and is_strided(value):
-        node.meta["tensor_meta"] = extract_tensor_metadata(value, include_contiguity=False)
+        node.meta["tensor_meta"] = torch_private.extract_tensor_metadata(
+            value, include_contiguity=False
+        )

@@ -15,43 +15,43 @@ OLDEST_OPSET = 7
 STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-RANDOM = _names(
+RANDOM = names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 )
-UNARY = _names(
+UNARY = names(
     """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Expm1 Floor
     Gelu HardSigmoid HardSwish Identity LeakyRelu Log Log1p Mish Neg Not Reciprocal Relu Round Selu
     Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
     com.microsoft.Gelu com.microsoft.QuickGelu"""
 )
 """One operand, and a result of the same type and shape, element by element."""
-BROADCASTING = _names(
+BROADCASTING = names(
     """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub
     Sum Xor"""
 )
-COMPARISONS = _names("Equal Greater GreaterOrEqual Less LessOrEqual")
-REDUCTIONS = _names(
+COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
+REDUCTIONS = names(
     """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare"""
 )
-RESHAPES = _names("Flatten Reshape Squeeze Unsqueeze")
-WITH_BODIES = _names("If Loop Scan SequenceMap")
-SOFTMAXES = _names("Hardmax LogSoftmax Softmax")
+RESHAPES = names("Flatten Reshape Squeeze Unsqueeze")
+WITH_BODIES = names("If Loop Scan SequenceMap")
+SOFTMAXES = names("Hardmax LogSoftmax Softmax")
 AXIS_OF_FIRST_OPERAND = (
     REDUCTIONS
     | SOFTMAXES
-    | _names(
+    | names(
         """ArgMax ArgMin Concat Gather GatherElements LayerNormalization LpNormalization
         RMSNormalization ScatterElements Split TopK"""
     )
 )
 """Their negative `axis` or `axes` count from the rank of the first operand."""
 
-SWAPPED = {op: op for op in _names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Sum Xor")}
+SWAPPED = {op: op for op in names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Sum Xor")}
 SWAPPED |= {"Less": "Greater", "LessOrEqual": "GreaterOrEqual"}
 SWAPPED |= {mirror: op for op, mirror in SWAPPED.items()}
 

@@ -12,22 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tensorcse.dialects.aten.fake_values import is_strided, leaves
-from tensorcse.support.torch_private import (
-    DispatchKey,
-    DispatchKeySet,
-    ExperimentalConfig,
-    OpOverload,
-    ProfilerConfig,
-    ProfilerState,
-    TorchDispatchMode,
-    disable_legacy_profiler,
-    enable_legacy_profiler,
-    generated_modules,
-    has_kernel,
-    is_profiler_enabled,
-    pop_dispatch_mode,
-    push_dispatch_mode,
-)
+from tensorcse.support import torch_private
 
 
 class Rise(NamedTuple):
@@ -47,12 +32,12 @@ class Recorder(Protocol):
 
 def recorder(device: str) -> Recorder:
     """A thread has room for one profiler, and the user's comes first."""
-    return Counter(device) if is_profiler_enabled() else Profiler(device)
+    return Counter(device) if torch_private.is_profiler_enabled() else Profiler(device)
 
 
 def may_resume(earlier: Recorder) -> bool:
     """Another kind could not see the frees of what that one saw allocated."""
-    return isinstance(earlier, Counter) or not is_profiler_enabled()
+    return isinstance(earlier, Counter) or not torch_private.is_profiler_enabled()
 
 
 def storages(values: object) -> list[torch.UntypedStorage]:
@@ -74,17 +59,21 @@ class Profiler:
 
     def start(self, given: Iterable[object] = ()) -> None:
         flags = False, True, False, False, False  # shapes, memory, stacks, flops, modules
-        enable_legacy_profiler(ProfilerConfig(ProfilerState.CPU, *flags, ExperimentalConfig()))
+        torch_private.enable_legacy_profiler(
+            torch_private.ProfilerConfig(
+                torch_private.ProfilerState.CPU, *flags, torch_private.ExperimentalConfig()
+            )
+        )
 
     def stop(self) -> Rise:
-        threads = disable_legacy_profiler()
+        threads = torch_private.disable_legacy_profiler()
         events = [e for thread in threads for e in thread if e.kind() == "memory_alloc"]
         events.sort(key=lambda event: event.start_us())
         levels = list(accumulate((getattr(e, self._usage)() for e in events), initial=0))
         return Rise(max(levels), levels[-1])
 
 
-class Counter(TorchDispatchMode):  # type: ignore[misc]
+class Counter(torch_private.TorchDispatchMode):  # type: ignore[misc]
     """Follows the tensors that operators and Inductor's code make; not a C++ kernel's workspace."""
 
     supports_higher_order_operators = True
@@ -105,14 +94,14 @@ class Counter(TorchDispatchMode):  # type: ignore[misc]
         self._live = self._peak = 0
         # Inductor's code allocates past the dispatcher, through a global of its module.
         name = f"empty_strided_{self._device}"
-        for module in generated_modules():
+        for module in torch_private.generated_modules():
             if hasattr(module, name):
                 self._restoring.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, partial(_allocate, self._device))
-        push_dispatch_mode(self)
+        torch_private.push_dispatch_mode(self)
 
     def stop(self) -> Rise:
-        pop_dispatch_mode(None)
+        torch_private.pop_dispatch_mode(None)
         self._restoring.close()
         return Rise(self._peak, self._live)
 
@@ -123,12 +112,12 @@ class Counter(TorchDispatchMode):  # type: ignore[misc]
         given = self._storages((args, kwargs))
         self._known.update(given)
         if given and self._is_custom(func):  # its own calls count too
-            push_dispatch_mode(self)
+            torch_private.push_dispatch_mode(self)
             try:
-                key = getattr(DispatchKey, self._device.upper())
-                result = func.redispatch(DispatchKeySet(key), *args, **kwargs)
+                key = getattr(torch_private.DispatchKey, self._device.upper())
+                result = func.redispatch(torch_private.DispatchKeySet(key), *args, **kwargs)
             finally:
-                pop_dispatch_mode(None)
+                torch_private.pop_dispatch_mode(None)
         else:
             result = func(*args, **kwargs)
         for storage in self._storages(result):
@@ -139,12 +128,12 @@ class Counter(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _is_custom(self, func: Any) -> bool:
-        if self._device == "meta" or not isinstance(func, OpOverload):
+        if self._device == "meta" or not isinstance(func, torch_private.OpOverload):
             return False
         if func.namespace in ("aten", "prim", "prims"):
             return False
         key = self._device.upper()
-        return bool(has_kernel(func.name(), key))
+        return bool(torch_private.has_kernel(func.name(), key))
 
     def _add(self, nbytes: int) -> None:
         self._live += nbytes

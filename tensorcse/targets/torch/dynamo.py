@@ -11,20 +11,6 @@ import torch
 from torch import fx
 
 from tensorcse.support import torch_private
-from tensorcse.support.torch_private import (
-    AttrSource,
-    BackendWrapper,
-    CompileContext,
-    GlobalSource,
-    GuardBuilder,
-    callback_handler,
-    count_dispatch_modes,
-    dynamo_config,
-    dynamo_errors,
-    dynamo_thread,
-    install_guard,
-    sequence_number,
-)
 
 Axis = tuple[str, int]
 """An input by its name, which stays the same when a frame is compiled again, and an axis of it."""
@@ -32,7 +18,7 @@ Axis = tuple[str, int]
 
 def _output() -> Any:
     """None where a backend is called by hand."""
-    return getattr(getattr(dynamo_thread, "current_tx", None), "output", None)
+    return getattr(getattr(torch_private.dynamo_thread, "current_tx", None), "output", None)
 
 
 def frame_notes() -> dict[Any, Any]:
@@ -45,8 +31,10 @@ def frame_notes() -> dict[Any, Any]:
 def guard_flag(owner: object, flag: str) -> None:
     """The frame is compiled again once that attribute has changed."""
     if (output := _output()) is not None:
-        source = AttrSource(GlobalSource(output.install_global("__tensorcse", owner)), flag)
-        install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+        source = torch_private.AttrSource(
+            torch_private.GlobalSource(output.install_global("__tensorcse", owner)), flag
+        )
+        torch_private.install_guard(source.make_guard(torch_private.GuardBuilder.CONSTANT_MATCH))
 
 
 def ends_at_a_break(graph: fx.GraphModule) -> bool:
@@ -54,9 +42,9 @@ def ends_at_a_break(graph: fx.GraphModule) -> bool:
 
 
 def is_last_compilation() -> bool:
-    current = CompileContext.current_compile_id()
+    current = torch_private.CompileContext.current_compile_id()
     earlier = current and current.frame_compile_id
-    return bool(earlier == dynamo_config.recompile_limit - 1)
+    return bool(earlier == torch_private.dynamo_config.recompile_limit - 1)
 
 
 def input_sizes(graph: fx.GraphModule, inputs: Sequence[Any]) -> dict[Axis, int | torch.SymInt]:
@@ -85,23 +73,23 @@ def on_giving_up(listener: Callable[[Any, Mapping[str, Any]], None]) -> None:
 
     The backend is never called then. Dynamo's own list of callbacks is emptied by each reset.
     """
-    stock = callback_handler.run_end_callbacks
+    stock = torch_private.callback_handler.run_end_callbacks
 
     def run_end_callbacks(*args: Any) -> None:
         stock(*args)
         frame = (
             inspect.currentframe()
-            if isinstance(sys.exception(), dynamo_errors.Unsupported)
+            if isinstance(sys.exception(), torch_private.dynamo_errors.Unsupported)
             else None
         )
         while frame is not None and frame.f_code.co_name != torch_private.COMPILING_FRAME:
             frame = frame.f_back
         if frame is not None and not frame.f_locals.get("one_graph"):
             backend = torch_private.unwrapped_backend(frame.f_locals.get("compiler_fn"))
-            if isinstance(backend, BackendWrapper):
+            if isinstance(backend, torch_private.BackendWrapper):
                 listener(backend.compiler_fn, backend.kwargs.get("options", {}))
 
-    callback_handler.run_end_callbacks = run_end_callbacks
+    torch_private.callback_handler.run_end_callbacks = run_end_callbacks
 
 
 def backward_nodes(results: Sequence[object], since: int) -> list[Any]:
@@ -110,7 +98,7 @@ def backward_nodes(results: Sequence[object], since: int) -> list[Any]:
 
 
 def follows_from(values: Sequence[object], node: Any) -> bool:
-    return node in _history(values, sequence_number(node))
+    return node in _history(values, torch_private.sequence_number(node))
 
 
 def _history(values: Sequence[object], since: int) -> Iterator[Any]:
@@ -118,13 +106,13 @@ def _history(values: Sequence[object], since: int) -> Iterator[Any]:
     pending, seen = [each.grad_fn for each in values if isinstance(each, torch.Tensor)], set()
     while pending:
         node: Any = pending.pop()
-        if node is not None and node not in seen and sequence_number(node) >= since:
+        if node is not None and node not in seen and torch_private.sequence_number(node) >= since:
             seen.add(node)
             yield node
-            if sequence_number(node) > since:  # or a step would look at every weight
+            if torch_private.sequence_number(node) > since:  # or a step would look at every weight
                 pending += [earlier for earlier, _ in node.next_functions]
 
 
 def is_intercepted() -> bool:
     """Whether a dispatch mode is on, as for fake tensors."""
-    return bool(count_dispatch_modes())
+    return bool(torch_private.count_dispatch_modes())

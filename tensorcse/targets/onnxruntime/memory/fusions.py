@@ -5,29 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
+from tensorcse.dialects.onnx.operators import names
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Atom, Binding, Var
 from tensorcse.targets.onnxruntime.memory.graph import Graph
 
 _ACTIVATIONS = ("Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
-_QUANTIZED_KERNELS = frozenset(
-    [
-        "Add",
-        "AveragePool",
-        "Concat",
-        "Conv",
-        "Gemm",
-        "GlobalAveragePool",
-        "LeakyRelu",
-        "MatMul",
-        "MaxPool",
-        "Mul",
-        "Reshape",
-        "Resize",
-        "Sigmoid",
-        "Softmax",
-        "Transpose",
-    ]
+_QUANTIZED_KERNELS = names(
+    """Add AveragePool Concat Conv Gemm GlobalAveragePool LeakyRelu MatMul MaxPool Mul Reshape
+    Resize Sigmoid Softmax Transpose"""
 )
 
 _KEEP_SCALE = ("MaxPool", "Reshape", "Resize", "Transpose")

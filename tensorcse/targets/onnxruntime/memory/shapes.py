@@ -13,7 +13,7 @@ from itertools import zip_longest
 
 from onnx import GraphProto, ValueInfoProto
 
-from tensorcse.dialects.onnx.operators import BROADCASTING
+from tensorcse.dialects.onnx.operators import BROADCASTING, names
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Atom, Binding, Var
 from tensorcse.ir.sizes import Size
@@ -22,43 +22,15 @@ from tensorcse.targets.onnxruntime.memory.graph import Graph
 SeenShape = tuple[int | str | None, ...]
 """A number or a name for each axis, or None where the runtime has neither."""
 
-IN_PLACE_EVERYWHERE = frozenset(
-    [
-        "Celu",
-        "Clip",
-        "Elu",
-        "HardSigmoid",
-        "LeakyRelu",
-        "Relu",
-        "Selu",
-        "Shrink",
-        "Sigmoid",
-        "Softplus",
-        "Softsign",
-        "Tanh",
-        "ThresholdedRelu",
-        "Trilu",
-        "ScatterElements",
-        "ScatterND",
-    ]
+IN_PLACE_EVERYWHERE = names(
+    """Celu Clip Elu HardSigmoid LeakyRelu Relu Selu Shrink Sigmoid Softplus Softsign Tanh
+    ThresholdedRelu Trilu ScatterElements ScatterND"""
 )
 IN_PLACE_ON_CPU = IN_PLACE_EVERYWHERE | {"Cast", "LogSoftmax", "Softmax"}
 """Kernels that may write their result over their first operand."""
 
-_SIZED_BY_OPERANDS = frozenset(
-    [
-        "ConstantOfShape",
-        "Expand",
-        "OneHot",
-        "Pad",
-        "Range",
-        "Reshape",
-        "Resize",
-        "Slice",
-        "Tile",
-        "TopK",
-        "Upsample",
-    ]
+_SIZED_BY_OPERANDS = names(
+    """ConstantOfShape Expand OneHot Pad Range Reshape Resize Slice Tile TopK Upsample"""
 )
 
 

@@ -9,13 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tensorcse.support.torch_private import (
-    aot_autograd,
-    aot_config,
-    boxed_nop,
-    get_decompositions,
-    min_cut_partition,
-)
+from tensorcse.support import torch_private
 from tensorcse.targets.torch.training.partitioning import Partition
 
 
@@ -29,18 +23,20 @@ def compile_graph(
 
     def inference(graph: fx.GraphModule, examples: list[Any]) -> Any:
         rewrite(graph)
-        return boxed_nop(graph, examples)
+        return torch_private.boxed_nop(graph, examples)
 
     def split(joint: fx.GraphModule, examples: Any, **options: Any) -> Any:
         rewrite(joint)
-        stock = partial(min_cut_partition, joint, examples, **options)
-        with aot_config.patch(cse=False):  # it takes 0.0 and -0.0 for one number
+        stock = partial(torch_private.min_cut_partition, joint, examples, **options)
+        with torch_private.aot_config.patch(cse=False):  # it takes 0.0 and -0.0 for one number
             return partition(joint, stock, options["num_fwd_outputs"]) if partition else stock()
 
     # As one operator, a mean loss over all rows could not run on pieces of them.
-    rowwise = get_decompositions([torch.ops.aten.nll_loss_forward] if partition else [])
-    compiler = aot_autograd(
-        fw_compiler=boxed_nop,
+    rowwise = torch_private.get_decompositions(
+        [torch.ops.aten.nll_loss_forward] if partition else []
+    )
+    compiler = torch_private.aot_autograd(
+        fw_compiler=torch_private.boxed_nop,
         inference_compiler=inference,
         partition_fn=split,
         decompositions=rowwise,

@@ -13,23 +13,12 @@ import torch
 from torch import fx
 
 from tensorcse.errors import InputError
-from tensorcse.support.torch_private import (
-    SCHEDULER_HOOK,
-    InductorWrapper,
-    aot_config,
-    cache_dir,
-    counters,
-    custom_graph_pass,
-    inductor_config,
-    is_any_autocast_enabled,
-    min_cut_partition,
-    stable_topological_sort,
-)
+from tensorcse.support import torch_private
 from tensorcse.targets.torch.training.partitioning import Partition
 
 Rewrite = Callable[[fx.GraphModule], None]
-CustomGraphPass = custom_graph_pass.CustomGraphPass
-CustomPartitionerFn = custom_graph_pass.CustomPartitionerFn
+CustomGraphPass = torch_private.custom_graph_pass.CustomGraphPass
+CustomPartitionerFn = torch_private.custom_graph_pass.CustomPartitionerFn
 
 _HOOK = "joint_custom_post_pass"  # fires for inference too, and after attention is fused
 _PARTITIONER = "custom_partitioner_fn"
@@ -65,15 +54,15 @@ def compile_graph(
     compiler, steering = _configured(mode, options), dict(steering or {})
 
     def users(name: str) -> Any:
-        return compiler.config.get(name, getattr(inductor_config, name))
+        return compiler.config.get(name, getattr(torch_private.inductor_config, name))
 
     rewriting = compiler.config[_HOOK] = _ChainedPass(users(_HOOK), rewrite, key)
     if partition is not None:
         compiler.config[_PARTITIONER] = _Partitioner(users(_PARTITIONER), partition)
     scheduling = None
-    if (own := steering.pop(SCHEDULER_HOOK, None)) is not None:
-        scheduling = _chained_scheduling(users(SCHEDULER_HOOK), own)
-        compiler.config[SCHEDULER_HOOK] = scheduling
+    if (own := steering.pop(torch_private.SCHEDULER_HOOK, None)) is not None:
+        scheduling = _chained_scheduling(users(torch_private.SCHEDULER_HOOK), own)
+        compiler.config[torch_private.SCHEDULER_HOOK] = scheduling
     compiler.config = steering | compiler.config
     # The partitioner's own merging takes 0.0 and -0.0 for one number.
     settings = {"cse": False, **(_RETRACE if always_rewrite else {})}
@@ -85,17 +74,19 @@ def compile_graph(
     if backward_at_once:  # an error in it can then be caught, and no measured step compiles
         settings["force_non_lazy_backward_lowering"] = True
     traced, generated = _cache_hits()
-    with aot_config.patch(settings):
+    with torch_private.aot_config.patch(settings):
         run = compiler(module, inputs)
     is_cached, has_cached_code = map(operator.gt, _cache_hits(), (traced, generated))
     skipped = [] if rewriting.has_run or is_cached else [_HOOK]
     if scheduling is not None and not (scheduling.has_run or has_cached_code):
-        skipped.append(SCHEDULER_HOOK)
+        skipped.append(torch_private.SCHEDULER_HOOK)
     return Compiled(run, is_cached, skipped)
 
 
 def _cache_hits() -> tuple[int, int]:
-    return counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+    return torch_private.counters["aot_autograd"]["autograd_cache_hit"], torch_private.counters[
+        "inductor"
+    ]["fxgraph_cache_hit"]
 
 
 def mark_of(module: fx.GraphModule, key: object) -> Path:
@@ -103,15 +94,15 @@ def mark_of(module: fx.GraphModule, key: object) -> Path:
     text = module.print_readable(print_output=False, include_stride=True, include_device=True)
     inputs = (n.meta.get("example_value") for n in module.graph.find_nodes(op="placeholder"))
     trained = [getattr(value, "requires_grad", False) for value in inputs]
-    modes = torch.is_grad_enabled(), is_any_autocast_enabled(), torch.__version__
+    modes = torch.is_grad_enabled(), torch_private.is_any_autocast_enabled(), torch.__version__
     attention = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.cudnn_sdp_enabled()
     named = repr((text, trained, modes, attention, key, source_hash()))
     digest = hashlib.sha256(named.encode()).hexdigest()
-    return Path(cache_dir(), f"tensorcse-{digest[:32]}")
+    return Path(torch_private.cache_dir(), f"tensorcse-{digest[:32]}")
 
 
 def _configured(mode: str | None, options: Mapping[str, Any]) -> Any:
-    compiler = InductorWrapper(None, None, None)
+    compiler = torch_private.InductorWrapper(None, None, None)
     try:
         compiler.apply_mode(mode)
         compiler.apply_options(dict(options))
@@ -134,7 +125,7 @@ class _ChainedPass(CustomGraphPass):  # type: ignore[misc, valid-type]
             each(graph)
         # The hook also fires for each subgraph, which is rewritten together with its caller.
         if "desc" in graph.output_node().meta:
-            stable_topological_sort(graph)  # Inductor's patterns leave it unsorted
+            torch_private.stable_topological_sort(graph)  # Inductor's patterns leave it unsorted
             assert graph.owning_module is not None
             self.has_run = True
             self._rewrite(graph.owning_module)
@@ -146,7 +137,7 @@ class _ChainedPass(CustomGraphPass):  # type: ignore[misc, valid-type]
 
 
 _SchedulerPass: Any = getattr(  # PyTorch 2.11 has one kind of pass for both
-    custom_graph_pass, "CustomSchedulerPass", CustomGraphPass
+    torch_private.custom_graph_pass, "CustomSchedulerPass", CustomGraphPass
 )
 
 
@@ -177,7 +168,7 @@ def _chained_scheduling(theirs: Any, own: Any) -> _Scheduling:
 
 class _Partitioner(CustomPartitionerFn):  # type: ignore[misc, valid-type]
     def __init__(self, stock: Any, partition: Partition) -> None:
-        self._stock, self._partition = stock or min_cut_partition, partition
+        self._stock, self._partition = stock or torch_private.min_cut_partition, partition
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **options: Any) -> Any:
         stock = functools.partial(self._stock, gm, joint_inputs, **options)
@@ -186,7 +177,7 @@ class _Partitioner(CustomPartitionerFn):  # type: ignore[misc, valid-type]
         return self._partition(gm, stock, options["num_fwd_outputs"])
 
     def uuid(self) -> Any:
-        if self._stock is min_cut_partition:
+        if self._stock is torch_private.min_cut_partition:
             return source_hash()
         theirs = self._stock.uuid() if isinstance(self._stock, CustomPartitionerFn) else None
         return theirs and (source_hash(), theirs)
