@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _START = (
     "import sys; sys.path[:] = sys.argv[1:]; "
-    "from tensorcse.runtimes.child_main import serve; serve()"
+    f"from {__package__}.child_main import serve; serve()"
 )
 _POLL_SECONDS = 0.1
 _FILL_RATE = 16 << 30  # the bytes that a process may touch in a second
