@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorcse.check.signature import Feeds
 from tensorcse.driver.pipeline import Simplified
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.program import Function, Module
@@ -18,6 +17,7 @@ from tensorcse.passes.cse import MayMerge
 from tensorcse.targets.onnxruntime.lowering.runtime import OnnxRuntime
 from tensorcse.targets.onnxruntime.problem import OnnxProblem, Shapes, default_shapes, sample_of
 from tensorcse.targets.onnxruntime.rewrites import OnnxRewrites
+from tensorcse.targets.onnxruntime.running.bench import Feeds
 from tensorcse.targets.onnxruntime.source import as_loaded
 
 

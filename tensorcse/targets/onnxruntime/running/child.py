@@ -25,8 +25,7 @@ from tensorcse.targets.onnxruntime.running.child_main import GREETING, send
 T = TypeVar("T")
 
 _START = (
-    "import sys; sys.path[:] = sys.argv[1:]; "
-    f"from {__package__}.child_main import serve; serve()"
+    f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.child_main import serve; serve()"
 )
 _POLL_SECONDS = 0.1
 _FILL_RATE = 16 << 30  # the bytes that a process may touch in a second

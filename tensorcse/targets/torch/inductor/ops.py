@@ -20,24 +20,18 @@ CALLED = "tensorcse.called.default"
 _GPU_ALIGNMENT = 16  # bytes
 
 _LIBRARY = torch.library.Library("tensorcse", "DEF")
-for _name in ("stored", "dense", "called"):
-    _LIBRARY.define(f"{_name}(Tensor self) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(_name, torch.clone, "CompositeExplicitAutograd")
 
 
-@lowering.register_lowering(torch.ops.tensorcse.stored.default, type_promotion_kind=None)
 def _stored(value: Any) -> Any:
     (copy := lowering.clone(value)).realize()
     return copy
 
 
-@lowering.register_lowering(torch.ops.tensorcse.dense.default, type_promotion_kind=None)
 def _dense(value: Any) -> Any:
     strides = V.graph.current_node.meta["val"].stride()
     return inductor_ir.ExternKernel.require_exact_strides(_stored(value), strides)
 
 
-@lowering.register_lowering(torch.ops.tensorcse.called.default, type_promotion_kind=None)
 def _called(result: Any) -> Any:
     item: Any = V.graph.get_buffer(result.get_name())
     (call,) = item.inputs
@@ -52,6 +46,13 @@ def _called(result: Any) -> Any:
     V.graph.constants.update(body.constants)
     V.graph.constant_reprs.update(body.constant_reprs)
     return result
+
+
+for _name, _lowered in (("stored", _stored), ("dense", _dense), ("called", _called)):
+    _LIBRARY.define(f"{_name}(Tensor self) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(_name, torch.clone, "CompositeExplicitAutograd")
+    _operator = getattr(torch.ops.tensorcse, _name).default
+    lowering.register_lowering(_operator, type_promotion_kind=None)(_lowered)
 
 
 def _is_aligned(tensor: Any) -> bool:
