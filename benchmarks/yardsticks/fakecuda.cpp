@@ -1,4 +1,5 @@
-// Lets a CPU build of PyTorch differentiate fake "cuda" tensors. Load it before torch.
+// Lets PyTorch differentiate fake "cuda" tensors with no GPU. Load it before torch, and after the
+// libraries of a CUDA build, whose hooks it displaces.
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/FakeGuardImpl.h>
 
@@ -13,6 +14,6 @@ struct CUDAHooks : CUDAHooksInterface {
   void init() const override {}
 };
 
-REGISTER_CUDA_HOOKS(CUDAHooks);
+C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, CUDAHooks)
 
 }  // namespace at

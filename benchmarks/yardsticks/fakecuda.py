@@ -1,4 +1,4 @@
-"""A simulated H100 for a CPU build of PyTorch. Import it before torch; it patches the process.
+"""A simulated H100. Import it before torch; it patches the process.
 
 `torch.compile` runs whole on fake "cuda" tensors: Dynamo, autograd, tensorcse, Inductor's Triton
 scheduler and its generated wrapper. No kernel runs, so there are no values and no library
@@ -8,6 +8,7 @@ fail on a real device. It needs g++ and triton.
 
 # ruff: noqa: E402
 
+import ast
 import ctypes
 import hashlib
 import importlib.metadata
@@ -39,7 +40,8 @@ def _load_device_hooks() -> None:
             links = [f"-L{lib}", f"-Wl,-rpath,{lib}", "-Wl,--no-as-needed", "-lc10", "-ltorch_cpu"]
             subprocess.run([*command, *links], check=True)
             built.replace(library)
-    ctypes.CDLL(str(library))
+    for each in (*lib.glob("libtorch_cuda.so"), library):
+        ctypes.CDLL(str(each))
 
 
 _load_device_hooks()
@@ -47,7 +49,7 @@ _load_device_hooks()
 import torch
 import torch.utils._triton
 
-torch.utils._triton.has_triton = lambda: True  # before others import these by name
+torch.utils._triton.has_triton = lambda **_: True  # before others import these by name
 torch.utils._triton.triton_hash_with_backend = lambda: "simulated"
 
 H100 = types.SimpleNamespace(
@@ -85,6 +87,7 @@ import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import compile_fx, config, graph, output_code
 from torch._inductor.fx_passes import joint_graph, pad_mm
+from torch._inductor.runtime import triton_helpers
 from torch._inductor.select_algorithm import extern_kernels
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -103,6 +106,7 @@ TIMED_BYTES: list[int] = []
 
 _answer(CudaInterface.Worker, get_device_properties=H100)
 _answer(CudaInterface, get_compute_capability=90)
+_answer(triton_helpers, set_driver_to_gpu=None)
 _answer(output_code, maybe_realign_inputs=None)
 compile_fx.cudagraphify = lambda model, *args, **keywords: model
 config.force_disable_caches = True
@@ -138,11 +142,12 @@ joint_graph.UniformValueConstantFolder.run = _fold_on_cpu
 
 # With a kernel of its own it is no longer composite, as in a CUDA build.
 _LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl("_fused_rms_norm", lambda *args: NotImplemented, "CUDA")
+if not torch.version.cuda:
+    _LIBRARY.impl("_fused_rms_norm", lambda *args: NotImplemented, "CUDA")
 
 
 def attention(kernel: str):
-    """A CPU build cannot choose among CUDA's kernels, so libraries get this one where it fits."""
+    """With no GPU, PyTorch cannot choose among its kernels, so libraries get this one where it fits."""
 
     def chosen(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
         settings = attn_mask, dropout_p, is_causal, options.get("scale")
@@ -206,6 +211,8 @@ _STUBS = {
     "empty_strided_cpu": _allocator("cpu"),
     "get_raw_stream": lambda index: 0,
     "assert_size_stride": _assert_size_stride,
+    "assert_size_stride_grouped": lambda *each: list(map(_assert_size_stride, *each[:3])),
+    "assert_tensor_metadata": _assert_size_stride,
     "assert_alignment": _assert_alignment,
     "reinterpret_tensor": _reinterpret,
     "copy_if_misaligned": lambda tensor: tensor,
@@ -220,7 +227,12 @@ def _load_wrapper(self, wrapper):
         text = re.sub(rf"(?m)^( *)({name} = .*|from \S+ import .*\b{name})$", r"\1pass", text)
     module = types.ModuleType("simulated")
     vars(module).update(_STUBS, **self.constants, __file__=__file__, key="simulated")
-    exec(compile(text, "<wrapper>", "exec"), vars(module))
+    tree = ast.parse(text)
+    # Newer releases define their kernels in the module itself, and older ones in strings.
+    kernels = [n for n in tree.body if isinstance(n, ast.FunctionDef) and n.decorator_list]
+    vars(module).update({n.name: _TritonKernel(n.name, ast.unparse(n)) for n in kernels})
+    tree.body = [node for node in tree.body if node not in kernels]
+    exec(compile(tree, "<wrapper>", "exec"), vars(module))
     self.cache_key, self.cache_path, self.cache_linemap = "simulated", __file__, []
     return module
 

@@ -36,6 +36,9 @@ def proposals(state: State, slot: int, target: float, *, to_the_end: bool) -> li
     def sized(regions: Iterable[Candidate]) -> list[Proposal]:
         return [found for region in regions if (found := _sized(state, region, slot, target))]
 
+    def fits(found: list[Proposal]) -> bool:
+        return any(features.peak <= target for features, _ in found)
+
     if state.problem.is_training:
         return sized(_around_widest(state, slot, _SEEDS))
     found = sized(
@@ -43,8 +46,11 @@ def proposals(state: State, slot: int, target: float, *, to_the_end: bool) -> li
         for end in _ends(state, slot, to_the_end)
         for region in _ending_in(state, state.binding(end).defines()[0], slot)
     )
-    if all(features.peak > target for features, _ in found):
-        found += sized(r for r in _around_widest(state, slot, 1) if r.outputs[1:] or has_sums(r))
+    if not fits(found):
+        wider = list(_around_widest(state, slot, 1))
+        found += sized(region for region in wider if region.outputs[1:] and not has_sums(region))
+        if not fits(found):  # last, since a sum in pieces rounds differently
+            found += sized(filter(has_sums, wider))
     return found
 
 

@@ -8,13 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from models.gpu_workloads import CASES
 
 pytestmark = pytest.mark.skipif(
-    not (importlib.util.find_spec("triton") and shutil.which("g++")) or bool(torch.version.cuda),
-    reason="needs triton, g++ and a CPU build of PyTorch",
+    not (importlib.util.find_spec("triton") and shutil.which("g++")),
+    reason="needs triton and g++",
 )
 
 _SLOW = ("flash_dynamic:", "efficient_dynamic:tensorcse_eager")  # each as long as five others

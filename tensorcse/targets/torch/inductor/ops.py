@@ -14,6 +14,8 @@ ROWS = "tensorcse.rows.default"
 """The indices from `start` on, for each row of a piece. Inductor cannot see their values."""
 DENSE = "tensorcse.dense.default"
 """A copy with the strides that `clone` gives. Inductor would drop that, or lay it out anew."""
+PLACED = "tensorcse.placed.default"
+"""Its operand as it is. No pattern sees through it, so none moves the kernel that makes that."""
 CALLED = "tensorcse.called.default"
 """A subgraph's result as it is. Lowering it mends what Inductor overlooks about that call."""
 
@@ -48,7 +50,8 @@ def _called(result: Any) -> Any:
     return result
 
 
-for _name, _lowered in (("stored", _stored), ("dense", _dense), ("called", _called)):
+_LOWERINGS = {"stored": _stored, "dense": _dense, "called": _called, "placed": lambda value: value}
+for _name, _lowered in _LOWERINGS.items():
     _LIBRARY.define(f"{_name}(Tensor self) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(_name, torch.clone, "CompositeExplicitAutograd")
     _operator = getattr(torch.ops.tensorcse, _name).default

@@ -27,7 +27,7 @@ from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.support.torch_private import SCHEDULER_HOOK, V
 from tensorcse.targets.torch.inductor.compiler import source_hash
-from tensorcse.targets.torch.inductor.ops import STORED
+from tensorcse.targets.torch.inductor.ops import PLACED, STORED
 from tensorcse.targets.torch.inductor.runtime import InductorRuntime
 
 _SMALL_SHARE = 1 / 16
@@ -110,7 +110,30 @@ class SteeredRuntime(InductorRuntime):
         return self.peak(self._with_stores(planned).function)
 
     def lower(self, planned: Planned) -> Function:
-        return super().lower(self._with_stores(planned))
+        return self._with_matmuls_placed(super().lower(self._with_stores(planned)))
+
+    def _with_matmuls_placed(self, function: Function) -> Function:
+        """Inductor turns `m = a @ b; ...; m + c` into one addmm where the sum was.
+
+        That would hold a and b through all kernels between.
+        """
+        kernels, made_at, late = 0, dict[Atom, int](), set[Atom]()
+        for binding in function.bindings:
+            if (name := operator_name(binding)) == "aten.add":
+                late.update(a for a in binding.uses() if made_at.get(a, kernels) < kernels)
+            is_free = self.is_formula(binding) or self.dialect.is_view(binding)
+            kernels += binding.op == STORED or not is_free
+            if name in ("aten.mm", "aten.bmm"):
+                made_at[binding.defines()[0]] = kernels
+        bindings = []
+        for binding in function.bindings:
+            if late.isdisjoint(binding.defines()):
+                bindings.append(binding)
+                continue
+            (result,) = binding.defines()
+            inner = Var(result.type, result.name, result.origin)
+            bindings += [replace(binding, results=[inner]), Binding(PLACED, (inner,), [result], {})]
+        return replace(function, bindings=bindings)
 
     def as_body(self, members: Function) -> Function:
         """On a GPU, attention would write a mask out for every query unless it is stored first."""
@@ -118,7 +141,7 @@ class SteeredRuntime(InductorRuntime):
             members = self._with_stores(
                 Planned(members, self.usages(members, self.sample))
             ).function
-        return super().as_body(members)
+        return self._with_matmuls_placed(super().as_body(members))
 
     def needed_in_memory(self, function: Function, usages: dict[Binding, Usage]) -> set[Atom]:
         marked = {var for b in function.bindings if b.op == STORED for var in b.defines()}
