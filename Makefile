@@ -1,8 +1,7 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet
-CPU_TORCH := torch==2.13.0
 
 .PHONY: demo test lint cuda
 
@@ -20,18 +19,14 @@ lint: $(VENV)/.test-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# In the environment at hand, since the one below has no CUDA build of PyTorch.
+# In the environment at hand, so that it downloads nothing.
 cuda:
-	$(PYTHON) -m benchmarks.cuda
+	python3 -m benchmarks.cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The index's torch is a CUDA build of several GB, so a wheel on this machine comes first.
 $(VENV)/.demo-ready: pyproject.toml | $(BIN)/python
-	$(PIP) install 'pip>=25.1'
-	if ! $(PIP) show torch 2>/dev/null && $(PIP) install --no-index --no-deps $(CPU_TORCH) 2>/dev/null; \
-	then $(PIP) install $(CPU_TORCH); fi
 	$(PIP) install --editable '.[onnxruntime]'
 	touch $@
 

@@ -5,8 +5,6 @@ python -m benchmarks.torch_backend [WORKLOAD ...] [--size large] [--rounds 15] [
 Each workload's outputs are first compared with eager mode at its three sizes.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import multiprocessing

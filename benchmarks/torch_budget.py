@@ -5,8 +5,6 @@ python -m benchmarks.torch_budget [WORKLOAD ...] [--backend NAME] [--rounds 5] [
 Each budget is a share of the baseline's measured peak. Exits with 1 if one is missed.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 from functools import partial

@@ -1,12 +1,10 @@
 """`tensorcse.optimize`, one entry for every kind of model, and `tensorcse.tune`."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from tensorcse.errors import InputError
 from tensorcse.plan.budget import Budget
@@ -21,9 +19,9 @@ if TYPE_CHECKING:
 
     from tensorcse.report.tuning import Tuning
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Inputs: TypeAlias = PathLike | Mapping[str, Any]
-InputShapes: TypeAlias = Mapping[str, Sequence[int]]
+type PathLike = str | os.PathLike[str]
+type Inputs = PathLike | Mapping[str, Any]
+type InputShapes = Mapping[str, Sequence[int]]
 
 
 @overload

@@ -4,8 +4,6 @@ The rest of the package is imported only where an error in it is caught, since i
 PyTorch's that a new release may drop.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress

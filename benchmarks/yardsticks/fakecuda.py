@@ -147,7 +147,7 @@ if not torch.version.cuda:
 
 
 def attention(kernel: str):
-    """With no GPU, PyTorch cannot choose among its kernels, so libraries get this one where it fits."""
+    """With no GPU, PyTorch cannot choose a kernel, so libraries get this one where it fits."""
 
     def chosen(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
         settings = attn_mask, dropout_p, is_causal, options.get("scale")
@@ -211,7 +211,9 @@ _STUBS = {
     "empty_strided_cpu": _allocator("cpu"),
     "get_raw_stream": lambda index: 0,
     "assert_size_stride": _assert_size_stride,
-    "assert_size_stride_grouped": lambda *each: list(map(_assert_size_stride, *each[:3])),
+    "assert_size_stride_grouped": lambda *each: list(
+        map(_assert_size_stride, *each[:3], strict=True)
+    ),
     "assert_tensor_metadata": _assert_size_stride,
     "assert_alignment": _assert_alignment,
     "reinterpret_tensor": _reinterpret,

@@ -1,7 +1,5 @@
 """The check: run the original and the result on the same inputs, and compare."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack

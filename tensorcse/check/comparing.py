@@ -1,7 +1,5 @@
 """Comparing outputs. Only rounding is forgiven."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any

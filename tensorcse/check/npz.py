@@ -1,7 +1,5 @@
 """Arrays from an .npz file."""
 
-from __future__ import annotations
-
 import os
 import warnings
 import zipfile

@@ -1,7 +1,5 @@
 """Inputs that the original accepts, found by trying them on it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

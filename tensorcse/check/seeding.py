@@ -1,7 +1,5 @@
 """Making two versions of a model draw the same random numbers."""
 
-from __future__ import annotations
-
 from onnx import ModelProto, NodeProto, helper
 
 from tensorcse.onnx_files.model import OnnxModel

@@ -1,7 +1,5 @@
 """Input shapes worth trying, made from one batch size, one length and a relation between sizes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The inputs that a model declares, and whether a user's shapes and arrays fit them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

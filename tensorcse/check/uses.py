@@ -1,7 +1,5 @@
 """What the operators that read an input say about its values and sizes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Invented values that suit the way in which a model reads each input."""
 
-from __future__ import annotations
-
 import enum
 import math
 import re

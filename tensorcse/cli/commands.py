@@ -1,7 +1,5 @@
 """The commands and their options. Each imports its work late, to keep `--help` quick."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import click

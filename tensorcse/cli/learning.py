@@ -1,7 +1,5 @@
 """The commands that fit the cost model and train policies."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import click

@@ -1,7 +1,5 @@
 """A command's result: as text, as JSON, and as a page."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

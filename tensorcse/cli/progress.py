@@ -1,7 +1,5 @@
 """A status line for long work."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time

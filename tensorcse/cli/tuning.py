@@ -1,7 +1,5 @@
 """The command that chooses a plan by measuring."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import click

@@ -1,7 +1,5 @@
 """What the learned cost model sees of a kernel: work, memory traffic, and ratios of the two."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

@@ -3,8 +3,6 @@
 A runtime does not say what each kernel took after its own fusion, so only sums are fitted.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import astuple

@@ -1,7 +1,5 @@
 """One run of one kernel, as a cost model sees it."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

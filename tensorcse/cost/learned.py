@@ -1,7 +1,5 @@
 """The roofline, times a correction that was learned from measurements."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any

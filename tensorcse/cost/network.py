@@ -1,7 +1,5 @@
 """A small perceptron with one output, and the optimizer that trains it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise

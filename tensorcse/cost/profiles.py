@@ -1,7 +1,5 @@
 """Where cost models are kept: the user's profiles first, then those that ship."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A kernel takes as long as its arithmetic or its memory traffic, whichever is slower."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the operators of each framework mean."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from importlib import import_module
 

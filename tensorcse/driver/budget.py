@@ -1,17 +1,15 @@
 """Meeting a budget in the real runtime: simulate, measure, and aim lower if that was too much."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 from tensorcse.driver.trials import Trials
 from tensorcse.errors import BudgetError
 from tensorcse.plan.budget import Budget
 from tensorcse.plan.policies.base import Heuristic, Policy
 from tensorcse.support.text import show_bytes
-from tensorcse.targets.target import P
+from tensorcse.targets.target import Plan
 
 _MAX_ATTEMPTS, _LEANEST_MEASURED, _LEANEST_SEEN = 6, 10, 100
 _WORTH_MEASURING = 0.9  # of the least need so far
@@ -30,13 +28,13 @@ def shortfall(budget: int, least: str) -> str:
     return f"the memory budget of {show_bytes(budget)} cannot be met: the least is {least}"
 
 
-class Met(NamedTuple, Generic[P]):
+class Met[P: Plan](NamedTuple):
     plan: P
     need: int
     policy: Policy
 
 
-class BudgetSearch(Generic[P]):
+class BudgetSearch[P: Plan]:
     def __init__(self, trials: Trials[P], policy: Policy) -> None:
         trials.on_step("planning")
         self._trials, self._target = trials, trials.target

@@ -1,7 +1,5 @@
 """Programs to train policies on, as IR text with every size written as its number."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Reads a report's details off the states before and after planning."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """The steps between import and export, and their report: the same for every interface."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from tensorcse.ir.program import CALLEE, Module

@@ -1,7 +1,5 @@
 """The files that a run reads without being given their paths outright."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

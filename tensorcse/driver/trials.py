@@ -1,18 +1,15 @@
 """What has been measured of one target, so that no plan is measured twice by accident."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import Generic
 
-from tensorcse.targets.target import Measured, P, Target
+from tensorcse.targets.target import Measured, Plan, Target
 
 OnStep = Callable[[str], object]
 """Told what is being done now, in a few words."""
 
 
-class Trials(Generic[P]):
+class Trials[P: Plan]:
     """Without `measures`, a prediction stands for each measurement."""
 
     def __init__(self, target: Target[P], on_step: OnStep, *, measures: bool = True) -> None:

@@ -1,12 +1,9 @@
 """Measures plans across budgets, and plans again with what that taught."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import time
 from dataclasses import replace
-from typing import Generic
 
 from tensorcse.driver.budget import BudgetSearch, no_more_than
 from tensorcse.driver.trials import Trials
@@ -16,7 +13,7 @@ from tensorcse.plan.no_harm import allowance
 from tensorcse.plan.policies.base import Policy
 from tensorcse.report.tuning import Point, Tuning
 from tensorcse.support.text import show_bytes
-from tensorcse.targets.target import P
+from tensorcse.targets.target import Plan
 
 _SHARES = (0.25, 0.5, 0.35, 0.7, 0.12, 0.18)  # of the original's need, the most telling first
 _COMPILED_SHARES = 4  # of those, where each plan has to be compiled
@@ -25,7 +22,7 @@ _SEARCH_SHARE = 0.75  # of the time; the rest is for measuring the best again
 _FINALISTS, _REPEATS = 3, 2
 
 
-class Tuner(Generic[P]):
+class Tuner[P: Plan]:
     """With `may_keep_original`, the original is a choice too, and None stands for it."""
 
     def __init__(self, trials: Trials[P], policy: Policy, *, may_keep_original: bool) -> None:

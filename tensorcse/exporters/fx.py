@@ -1,7 +1,5 @@
 """A module of the IR as an FX graph, with a fake value on every node."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Makes the captures of branches and loops such as PyTorch's operators accept."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 

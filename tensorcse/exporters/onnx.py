@@ -1,7 +1,5 @@
 """From the IR back to an ONNX model. Closed functions are nested again by naming their captures."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The `value_info` of an exported model: always true, and no more telling than saves memory."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping
 

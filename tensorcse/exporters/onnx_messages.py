@@ -1,16 +1,11 @@
 """Copying protobuf messages in part."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TypeVar
 
 from google.protobuf.message import Message
 
-M = TypeVar("M", bound=Message)
 
-
-def copy_except(source: M | None, target: M, skipped: Iterable[str]) -> M:
+def copy_except[M: Message](source: M | None, target: M, skipped: Iterable[str]) -> M:
     for field, value in source.ListFields() if source is not None else ():
         if field.name in skipped:
             continue

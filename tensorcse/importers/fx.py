@@ -1,7 +1,5 @@
 """An FX graph of ATen operators as a module of the IR. The graph is only read."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass

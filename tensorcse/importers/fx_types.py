@@ -1,7 +1,5 @@
 """Types from the fake values that tracing leaves on nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

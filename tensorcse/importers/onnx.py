@@ -1,7 +1,5 @@
 """From an ONNX model to the IR. What the IR has no place for stays in each object's `origin`."""
 
-from __future__ import annotations
-
 import graphlib
 import math
 from collections import ChainMap

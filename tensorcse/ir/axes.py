@@ -1,7 +1,5 @@
 """Which operand axes a result axis follows, and how a value is cut into pieces."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Constant tensors as handles, whose bytes stay where they are until someone needs them."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterator

@@ -1,7 +1,5 @@
 """The questions that passes ask about an operator. Every default is the safe answer."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

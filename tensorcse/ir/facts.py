@@ -1,7 +1,5 @@
 """What has been learned about sizes from operators that would have failed otherwise."""
 
-from __future__ import annotations
-
 from tensorcse.ir import sizes
 from tensorcse.ir.sizes import Factor, Size
 from tensorcse.ir.types import Shape, Type

@@ -3,10 +3,7 @@
 A form holds all that determines its value: two equal forms are one value, however each is spelled.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from tensorcse.ir.program import Atom
 from tensorcse.ir.sizes import Size
@@ -62,4 +59,4 @@ class Concat:
     axis: int
 
 
-Form: TypeAlias = Identity | Reshape | Expand | Transpose | Cast | Slice | Concat
+type Form = Identity | Reshape | Expand | Transpose | Cast | Slice | Concat

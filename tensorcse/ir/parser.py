@@ -1,12 +1,10 @@
 """Text to a module. docs/internals/ir.md has the syntax."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +23,6 @@ MAX_DEPTH = 100
 """Of brackets, and of functions that run one another: passes recurse over both."""
 
 DialectLookup = Callable[[str], Callable[..., Dialect]]
-T = TypeVar("T")
 
 _NAMES = ("word", "string")
 _LITERALS = {"none": None, "true": True, "false": False}
@@ -84,10 +81,10 @@ class _Cursor:
         self._expect(closing)
         self._depth -= 1
 
-    def _list(self, opening: str, item: Callable[[], T], closing: str) -> tuple[T, ...]:
+    def _list[T](self, opening: str, item: Callable[[], T], closing: str) -> tuple[T, ...]:
         return tuple([item() for _ in self._items(opening, closing)])
 
-    def _sequence(self, item: Callable[[], T]) -> list[T]:
+    def _sequence[T](self, item: Callable[[], T]) -> list[T]:
         items = [item()]
         while self._accept(","):
             items.append(item())
@@ -144,7 +141,7 @@ class _ValueParser(_Cursor):
         arguments = self._list("(", self._size, ")")
         try:
             return sizes.FUNCTIONS[name](*arguments)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise self._error(f"{name} cannot take {len(arguments)} arguments") from None
 
     def _dtype(self) -> str | None:
@@ -187,7 +184,7 @@ class _ValueParser(_Cursor):
             data = pack(elements, dtype)
             if "float" in dtype or np.frombuffer(data, dtype).tolist() == list(elements):
                 return data
-        except (OverflowError, ValueError):
+        except OverflowError, ValueError:
             pass
         raise self._error(f"an element is no {dtype}")
 
@@ -221,7 +218,7 @@ class _ValueParser(_Cursor):
             return struct.unpack("<d", data)[0]
         return self._number()
 
-    def _argument(self, item: Callable[[], T]) -> T:
+    def _argument[T](self, item: Callable[[], T]) -> T:
         if len(items := self._list("(", item, ")")) != 1:
             raise self._error("expected one argument")
         return items[0]
@@ -231,13 +228,13 @@ class _ValueParser(_Cursor):
         self._expect("=")
         self._define(attrs, "", name, self._value())
 
-    def _look_up(self, table: dict[str, T], sigil: str) -> T:
+    def _look_up[T](self, table: dict[str, T], sigil: str) -> T:
         name = self._expect(sigil).text
         if name not in table:
             raise self._error(f"{label(sigil, name)} is not defined here")
         return table[name]
 
-    def _define(self, table: dict[str, T], sigil: str, name: str, item: T) -> None:
+    def _define[T](self, table: dict[str, T], sigil: str, name: str, item: T) -> None:
         if name in table:
             raise self._error(f"{label(sigil, name)} is defined twice")
         table[name] = item
@@ -272,7 +269,7 @@ class _Parser(_ValueParser):
             return dialect_by_name(name)(**settings)
         except InputError as cause:
             raise self._error(str(cause)) from None
-        except (TypeError, ValueError, LookupError):
+        except TypeError, ValueError, LookupError:
             raise self._error(f"these are not the settings of dialect {quote(name)}") from None
 
     def _declaration(self) -> None:

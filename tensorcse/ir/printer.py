@@ -1,7 +1,5 @@
 """A module as text. docs/internals/ir.md has the syntax."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections import Counter

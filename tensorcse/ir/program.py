@@ -4,11 +4,9 @@ Everything here is compared by identity. `name` and `origin` are provenance: imp
 them and exporters read them, and they never decide whether two values are equal.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.constants import Const
@@ -31,7 +29,7 @@ class Var:
     cut: Cut | None = None
 
 
-Atom: TypeAlias = Var | Const
+type Atom = Var | Const
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +47,7 @@ class Slot:
     index: int
 
 
-Attrs: TypeAlias = Mapping[str, Any]
+type Attrs = Mapping[str, Any]
 """Values are None, bool, int, float, str, a size, Const, Opaque, Slot, or tuples of them."""
 
 

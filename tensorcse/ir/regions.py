@@ -9,8 +9,6 @@ An operand is read whole or in pieces. A result with a cut is stored piece by pi
 without is the sum over the pieces. So `h` never exists whole.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 

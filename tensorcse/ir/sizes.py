@@ -4,12 +4,9 @@ A size is an int or a polynomial over factors. A factor is a symbol, or a functi
 `min` applied to sizes. Equal forms prove equal values; different forms prove nothing.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeAlias
 
 INF = math.inf
 MAX_COMPLEXITY = 256
@@ -57,8 +54,8 @@ class Applied:
         )
 
 
-Factor: TypeAlias = Symbol | Applied
-Monomial: TypeAlias = frozenset[tuple[Factor, int]]
+type Factor = Symbol | Applied
+type Monomial = frozenset[tuple[Factor, int]]
 _ONE: Monomial = frozenset()
 
 
@@ -126,7 +123,7 @@ class Expr:
         return show(self)
 
 
-Size: TypeAlias = int | Expr
+type Size = int | Expr
 
 
 def symbol(name: str = "", *, low: float = 0) -> Expr:

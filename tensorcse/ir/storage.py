@@ -1,7 +1,5 @@
 """Which values share memory, which of it is written, and which the caller gets to see."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The words of the text form, shared by the printer and the parser."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What is proven about a value."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import NamedTuple
 

@@ -12,8 +12,6 @@
 10. A region fits its body, and its pieces make up each of its results.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import Any

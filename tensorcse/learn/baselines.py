@@ -1,7 +1,5 @@
 """V and Q: the least cost that has been seen to follow a place, and a move."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -67,6 +65,7 @@ def fit_value(
         rates, backward = network.with_weights(weights).trace(rows)
         parts = zip(np.split(rates, starts), slots, targets, strict=True)
         slopes = [slope(own, shares, *target) for own, (_, shares), target in parts]
-        return backward(np.concatenate(slopes)) / len(slots) + _VALUE_DECAY * weights
+        mean: Vector = backward(np.concatenate(slopes)) / len(slots)
+        return mean + _VALUE_DECAY * weights
 
     return network.with_weights(descend(network.weights, gradient, _VALUE_STEPS, _VALUE_RATE))

@@ -1,7 +1,5 @@
 """The graphs that a policy is trained on. Each is IR text, so workers need no files or weights."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The planner's decision process as a Gymnasium environment."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Evolution strategies: step toward the perturbed weights that planned best."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Updates from trajectories: cloning the heuristic, and policy gradient."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -35,7 +33,8 @@ class _Softmaxes:
         def gradient(weights: Vector) -> Vector:
             scores, backward = network.with_weights(weights).trace(self.rows)
             odds = np.exp(scores - np.maximum.reduceat(scores, self.starts)[self.owner])
-            return backward(slope(odds / self.total(odds))) / len(self.starts) + _DECAY * weights
+            mean: Vector = backward(slope(odds / self.total(odds))) / len(self.starts)
+            return mean + _DECAY * weights
 
         return network.with_weights(descend(network.weights, gradient, steps, rate))
 

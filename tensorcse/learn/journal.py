@@ -1,7 +1,5 @@
 """A training run's folder: its logs, and the checkpoint that a killed run resumes from."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

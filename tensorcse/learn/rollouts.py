@@ -1,7 +1,5 @@
 """What a worker does: episodes on one task with frozen weights. Results depend on the job alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Rounds of collecting with frozen weights, then updating them."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor

@@ -1,7 +1,5 @@
 """ONNX's text formats, which a file's extension selects."""
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
 

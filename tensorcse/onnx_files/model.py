@@ -1,7 +1,5 @@
 """An ONNX model whose large tensors are handles."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 

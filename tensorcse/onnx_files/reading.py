@@ -1,7 +1,5 @@
 """Models from files and from memory, with their weights left where they are."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The files that weights stay in, and handles on ranges of them."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Where a model holds nodes and tensors, and how large a tensor is."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Just enough of protobuf's wire format to leave weights on disk and to stream them back."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 

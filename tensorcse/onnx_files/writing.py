@@ -1,7 +1,5 @@
 """Models to files and to memory. Weights pass through in blocks."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator

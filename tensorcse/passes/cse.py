@@ -5,8 +5,6 @@ b = Add(y, x)        ->      c = Mul(a, a)
 c = Mul(a, b)
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Removal of bindings and optional results that nothing reads."""
 
-from __future__ import annotations
-
 from tensorcse.ir.dialect import Dialect, Permit, permits
 from tensorcse.ir.program import Atom, Function
 

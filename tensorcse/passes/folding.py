@@ -1,7 +1,5 @@
 """Constant folding that never inflates the file."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -43,7 +41,7 @@ def fold(binding: Binding, dialect: Dialect, limit: int = SMALL_BYTES) -> Const 
 
     try:
         value = compute()
-    except (ValueError, IndexError, ArithmeticError):
+    except ValueError, IndexError, ArithmeticError:
         return None  # the runtime reports it, if this code ever runs
     if value.shape != shape:
         return None

@@ -1,7 +1,5 @@
 """Which bindings can leave a branch or a loop without raising an error that was not there."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 
 from tensorcse.ir.program import Atom, Binding, Function

@@ -1,7 +1,5 @@
 """Bit-exact keys: equal keys mean equal values."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Hashable
 from typing import Any

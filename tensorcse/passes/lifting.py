@@ -1,7 +1,5 @@
 """Lambda lifting and its inverse."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

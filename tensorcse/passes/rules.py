@@ -4,8 +4,6 @@ A rule gets a form and the form that produced its source, if any, and returns a 
 with exactly the same value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any

@@ -1,7 +1,5 @@
 """The fixpoint: share everything that is provably equal."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tensorcse.ir.constants import ConstantPool

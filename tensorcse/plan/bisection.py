@@ -5,8 +5,6 @@ could get a plan of 40, and one of 70 a plan of 65. Here every budget walks the 
 and each plan in it divides the budgets: those that it fits get at least its need, the others less.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from itertools import count

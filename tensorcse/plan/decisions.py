@@ -4,8 +4,6 @@ It walks from the first crowded slot to the last. At each it takes a viable move
 and leaves the slot as it is.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property

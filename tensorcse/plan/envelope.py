@@ -1,7 +1,5 @@
 """A plan's need as a function of the dynamic sizes, for the guards that keep it to its budget."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

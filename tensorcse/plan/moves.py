@@ -1,7 +1,5 @@
 """The moves, as plain data that names bindings by label, and what they do to a state."""
 
-from __future__ import annotations
-
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter

@@ -1,7 +1,5 @@
 """Without a budget: sharing may not raise working memory by more than the promised allowance."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """A move that a policy may take at a crowded slot, with the features that it is judged by."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """From a budget to a plan."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What stays the same while a program is planned."""
 
-from __future__ import annotations
-
 import copy
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What the planner needs to know about the runtime that will run its result."""
 
-from __future__ import annotations
-
 import enum
 import math
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """The sizes that a plan is made for."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

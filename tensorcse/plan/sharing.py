@@ -4,8 +4,6 @@ Nothing can be computed again there, since the partitioner would save the copy a
 sharing raises the peak past the allowance, the larger repeats are not merged in the first place.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tensorcse.ir.program import Binding, Function, Module

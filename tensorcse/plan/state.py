@@ -3,8 +3,6 @@
 Memory belongs to buffers: views and fused values have none, and keep those of others alive.
 """
 
-from __future__ import annotations
-
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

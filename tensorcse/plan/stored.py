@@ -1,7 +1,5 @@
 """Plans as versioned JSON."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from dataclasses import asdict, dataclass, fields, replace
@@ -66,7 +64,7 @@ def fingerprint(function: Function) -> str:
 def is_plan(path: Path) -> bool:
     try:
         return path.is_file() and FORMAT.describes(FORMAT.read(path))
-    except (InputError, OSError):
+    except InputError, OSError:
         return False
 
 
@@ -90,7 +88,7 @@ def _move(data: dict[str, Any]) -> Move:
     kind: Any = _MOVES[data["move"]]
     data = {field.name: field.default for field in fields(kind)} | data
     values = (
-        _all(int, [data[field.name]])[0] if field.type == "int" else _all(str, data[field.name])
+        _all(int, [data[field.name]])[0] if field.type is int else _all(str, data[field.name])
         for field in fields(kind)
     )
     move: Move = kind(*values)

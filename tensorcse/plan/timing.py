@@ -1,7 +1,5 @@
 """The kernels that a planned program runs, and the time that the cost model gives them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import repeat

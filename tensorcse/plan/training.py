@@ -1,7 +1,5 @@
 """Planning a forward and a backward pass as one program, with a BOUNDARY between them."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What an optimization did."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """Where the memory goes and what was decided, in the model's own names."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tabulate import tabulate

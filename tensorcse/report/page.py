@@ -1,7 +1,5 @@
 """Reports as one HTML file, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterator, Sequence
 from html import escape

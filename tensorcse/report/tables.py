@@ -1,7 +1,5 @@
 """A report as a before and after table."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tabulate import SEPARATING_LINE, tabulate

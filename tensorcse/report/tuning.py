@@ -1,7 +1,5 @@
 """What tuning measured."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field

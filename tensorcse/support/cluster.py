@@ -1,7 +1,5 @@
 """Jobs on a Dask cluster. Dask itself would wait for ever for a worker that never comes."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Iterator

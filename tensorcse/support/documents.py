@@ -1,17 +1,13 @@
 """The versioned JSON files that users keep: plans, policies and profiles."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorcse.errors import InputError
 from tensorcse.support.staging import staging
-
-T = TypeVar("T")
 
 MAX_FILE_BYTES = 256 << 20
 SHIPPED = Path(__file__).parents[1] / "weights"
@@ -34,7 +30,7 @@ class Format:
         with staging(path, ()) as stage:
             stage.write_model([self.dumps(fields).encode()])
 
-    def load(self, path: Path, build: Callable[[dict[str, Any]], T]) -> T:
+    def load[T](self, path: Path, build: Callable[[dict[str, Any]], T]) -> T:
         """`build` may fail in any of the ways in which wrong JSON makes Python fail."""
         data = self.read(path)
         if not self.describes(data):

@@ -1,7 +1,5 @@
 """The files of one run, and the rule that no output replaces another of them."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

@@ -4,8 +4,6 @@ Both are written to a hidden folder beside the target. The data file then takes 
 other file has, and the model moves last: whichever model is in place, its data is too.
 """
 
-from __future__ import annotations
-
 import filecmp
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Values as text for people."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 _MAX_SHAPES_SHOWN = 4

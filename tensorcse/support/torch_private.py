@@ -3,8 +3,6 @@
 Each is looked up when it is first asked for, so that `tensorcse_eager` needs none of Inductor's.
 """
 
-from __future__ import annotations
-
 import sys
 from pkgutil import resolve_name
 from typing import Any

@@ -1,10 +1,8 @@
 """What the driver asks of a runtime, to meet a budget in it and to tune for it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from tensorcse.plan.policies.base import Policy
 
@@ -26,9 +24,6 @@ class Plan(Protocol):
     def description(self) -> str: ...
 
 
-P = TypeVar("P", bound=Plan)
-
-
 class Measured(NamedTuple):
     """`process_peak` is the most that a process of its own held, if it had one."""
 
@@ -37,7 +32,7 @@ class Measured(NamedTuple):
     process_peak: int | None = None
 
 
-class Target(ABC, Generic[P]):
+class Target[P: Plan](ABC):
     """One model with its sample inputs, in one runtime."""
 
     noise = 0.0

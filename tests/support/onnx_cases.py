@@ -8,8 +8,6 @@ Look-alike values usually feed a further node instead of being graph outputs: ma
 passes leave graph outputs alone, which would hide a bad merge.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

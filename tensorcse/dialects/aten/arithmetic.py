@@ -1,7 +1,5 @@
 """How many floating-point operations a call performs, where those set its time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

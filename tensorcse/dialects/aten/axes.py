@@ -1,7 +1,5 @@
 """Which operand axes each result axis follows."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Callable, Iterable

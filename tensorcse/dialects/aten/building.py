@@ -1,7 +1,5 @@
 """Builds calls, and the integers that dynamic sizes stand for."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -4,8 +4,6 @@ Values that lead the argument list are plain operands. Every other argument is a
 by the operator's schema or else "arg2" and so on, with a `Slot` for each value inside it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

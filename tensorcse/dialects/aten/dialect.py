@@ -1,7 +1,5 @@
 """The answers that the passes get about PyTorch's operators."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Any

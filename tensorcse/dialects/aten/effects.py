@@ -1,7 +1,5 @@
 """What a call does besides computing its results."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The fake tensors and symbolic numbers that describe the nodes of an FX graph."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -70,7 +68,8 @@ def data_dependent(expression: Any) -> list[Any]:
 
 def lower_bound(symbol: Any, number: Symbolic) -> float:
     """The least value that was assumed for a symbol of `number` before the graph runs."""
-    bounds = number.node.shape_env.var_to_range.get(symbol)
+    node: Any = number.node
+    bounds = node.shape_env.var_to_range.get(symbol)
     if bounds is None or data_dependent(symbol) or not bounds.lower.is_Integer:
         return float("-inf")
     return int(bounds.lower)

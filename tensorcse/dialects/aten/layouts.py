@@ -1,7 +1,5 @@
 """Where the elements of a value lie. Programs can observe that, so stand-ins must agree in it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple

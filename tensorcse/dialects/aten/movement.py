@@ -1,7 +1,5 @@
 """Operators that only move data, as forms and back."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

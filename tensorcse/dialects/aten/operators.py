@@ -1,7 +1,5 @@
 """What PyTorch declares about its operators, and a name for each."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The axes that an operator sums over, so that it can run on pieces whose results are added."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tensorcse.dialects.aten import tables

@@ -1,7 +1,5 @@
 """Which operand axes each result axis follows, and how much arithmetic an operator does."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """Writing new ONNX bindings, and the integer arithmetic that computes a symbolic size."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import reduce

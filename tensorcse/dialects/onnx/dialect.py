@@ -1,7 +1,5 @@
 """The answers that passes get about ONNX operators."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace

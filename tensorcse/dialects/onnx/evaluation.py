@@ -4,8 +4,6 @@ Only operators whose result IEEE 754 or the standard fixes to the bit are here. 
 `Log` or `MatMul` may round differently from NumPy's, so those are left to it.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

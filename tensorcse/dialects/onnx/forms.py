@@ -1,7 +1,5 @@
 """ONNX operators seen as the IR's common forms, and built from them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tensorcse.dialects.onnx import operators, shapes

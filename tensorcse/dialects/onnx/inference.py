@@ -1,7 +1,5 @@
 """Result types: from our own rules, else from the operator's schema."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Symbolic shapes of matmuls, convolutions and the other layers of a network."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import NamedTuple
 

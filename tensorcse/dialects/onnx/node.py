@@ -1,9 +1,7 @@
 """Reading a binding's arguments, whether its opset makes them attributes or operands."""
 
-from __future__ import annotations
-
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorcse.ir import sizes
 from tensorcse.ir.constants import Const
@@ -11,8 +9,6 @@ from tensorcse.ir.facts import Facts
 from tensorcse.ir.program import Atom, Binding, Opaque
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import MAX_CONTENTS, UNKNOWN, Shape, Type, static
-
-T = TypeVar("T")
 
 
 class Unproven(Exception):
@@ -107,7 +103,7 @@ class Node:
         return stop - start if self.at_most(start, stop) else sizes.maximum(stop - start, 0)
 
 
-def known(value: T | None) -> T:
+def known[T](value: T | None) -> T:
     if value is None:
         raise Unproven
     return value

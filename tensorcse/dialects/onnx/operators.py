@@ -1,7 +1,5 @@
 """Families of operators, and their schemas at a model's opsets."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 from typing import Any

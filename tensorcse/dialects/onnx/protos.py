@@ -1,7 +1,5 @@
 """Between the protobuf messages for tensors, types and attributes, and the IR's values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

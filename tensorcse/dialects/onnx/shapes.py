@@ -3,8 +3,6 @@
 A rule returns the type of each result, and records the equalities that its operator forces.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple

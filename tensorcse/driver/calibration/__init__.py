@@ -1,7 +1,5 @@
 """Fits the cost models to this machine."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing

@@ -1,7 +1,5 @@
 """Times ONNX models, and plans for them, in ONNX Runtime."""
 
-from __future__ import annotations
-
 import itertools
 import random
 import tempfile
@@ -34,7 +32,7 @@ def probes(runtime: str, device: str, threads: int, seed: int) -> Iterator[Trial
             (proto, feeds), plans = onnx_blocks.generate(rng)
             try:
                 yield trial(reading.from_proto(proto), feeds, plans, rng, threads, device, child)
-            except (RejectedError, OutOfMemoryError):  # more than this build or device can do
+            except RejectedError, OutOfMemoryError:  # more than this build or device can do
                 if index == 0:
                     raise
 

@@ -1,7 +1,5 @@
 """Random plans, to time a cost model's programs under."""
 
-from __future__ import annotations
-
 import math
 import random
 

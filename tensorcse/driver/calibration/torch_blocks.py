@@ -1,7 +1,5 @@
 """Random PyTorch modules: single operators of every common kind, and layers that combine them."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Callable

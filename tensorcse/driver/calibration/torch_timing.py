@@ -1,7 +1,5 @@
 """Times PyTorch modules, and plans for them, as the backends run them."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence

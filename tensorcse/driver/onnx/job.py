@@ -1,7 +1,5 @@
 """Chooses the result for one ONNX model: harmless, within a budget, or as a stored plan says."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace

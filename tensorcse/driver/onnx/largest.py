@@ -1,7 +1,5 @@
 """The largest size of one dimension that fits a budget."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache

@@ -1,7 +1,5 @@
 """From an ONNX file to the result's. The command line and the Python API share this."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a user asks for one ONNX model. Bad options are refused here, before any long work."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

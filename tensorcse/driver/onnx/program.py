@@ -1,7 +1,5 @@
 """From an ONNX model to the problem of planning it."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path

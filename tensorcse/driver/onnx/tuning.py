@@ -1,7 +1,5 @@
 """`tensorcse tune`, from a model's file to the chosen plan's."""
 
-from __future__ import annotations
-
 import math
 import tempfile
 import time
@@ -63,7 +61,7 @@ def tune_onnx(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep
         try:
             with advising_real_inputs():
                 tuning = job.run(bench, deadline)
-        except (BudgetError, CheckError):
+        except BudgetError, CheckError:
             bench.forget()
             raise
     bench.forget()

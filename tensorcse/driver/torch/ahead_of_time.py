@@ -1,7 +1,5 @@
 """Optimizing PyTorch programs ahead of time. Results share their weights with the original."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

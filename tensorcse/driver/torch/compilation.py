@@ -1,7 +1,5 @@
 """One call of a backend: from Dynamo's graph to the function that stands for it."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """One call of the backend that ends in Inductor, whose caches may skip the planning."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,7 +27,7 @@ class _Mark(NamedTuple):
     def read(path: Path) -> _Mark | None:
         try:
             return _Mark(*json.loads(path.read_text()))
-        except (OSError, ValueError, TypeError):
+        except OSError, ValueError, TypeError:
             return None
 
 

@@ -1,7 +1,5 @@
 """Plans the memory of an imported PyTorch graph, with a budget or without."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import warnings

@@ -1,7 +1,5 @@
 """Fits a PyTorch graph into a budget, for a range of sizes where they are dynamic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The sizes that a compiled function has been called at, and the range to plan for next."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """`tensorcse.tune`: compiles a module under several budgets, and measures each in this process."""
 
-from __future__ import annotations
-
 import math
 import time
 

@@ -1,7 +1,5 @@
 """Runs a graph that was compiled under a budget, and tells the user where that does not hold."""
 
-from __future__ import annotations
-
 import operator
 import threading
 import warnings
@@ -124,7 +122,7 @@ class Watch:
         if dynamo.is_intercepted():  # as when DDP calls it on fake tensors, while compiling
             return None
         sizes = [args[place] for place in self._places.values()]
-        if any(all(map(operator.le, sizes, known)) for known in self._measured):
+        if any(all(map(operator.le, sizes, known, strict=True)) for known in self._measured):
             return None
         if not self._is_warm:
             self._is_warm = True

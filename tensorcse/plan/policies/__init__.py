@@ -1,7 +1,5 @@
 """Policies by name. Each is imported when it is asked for."""
 
-from __future__ import annotations
-
 import os
 from importlib import import_module
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a policy is, and those that have no weights."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Beam search, ranked by the cost so far plus the learned value of the rest."""
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The best sequence of viable moves, by trying them all."""
 
-from __future__ import annotations
-
 from tensorcse.errors import InputError
 from tensorcse.plan.decisions import Decision
 from tensorcse.plan.policies.base import Policy

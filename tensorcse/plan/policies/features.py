@@ -1,7 +1,5 @@
 """What the learned policy and the learned value see. No figure depends on a program's scale."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

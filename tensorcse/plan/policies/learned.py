@@ -1,7 +1,5 @@
 """A softmax over the viable moves and stop, and a value for what is still to be decided."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass
 from functools import cache, cached_property

@@ -1,7 +1,5 @@
 """Tree search in the simulator, with the policy as prior and the value at the leaves."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Fixed rules for what to share, to judge the planner by. They chunk as the heuristic does."""
 
-from __future__ import annotations
-
 from tensorcse.plan.policies.base import Heuristic
 
 

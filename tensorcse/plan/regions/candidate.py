@@ -1,7 +1,5 @@
 """A region that has been found in a program, and the operator that it becomes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

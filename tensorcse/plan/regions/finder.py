@@ -8,8 +8,6 @@ they are made. Whatever is read outside becomes a result. Growth takes one of tw
     b = h @ v            `around` h takes in its producer and all its readers: h is never whole.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import defaultdict

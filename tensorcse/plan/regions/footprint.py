@@ -1,7 +1,5 @@
 """What running a region in pieces does to the live bytes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,7 +52,7 @@ def footprint(state: State, region: Candidate) -> Footprint:
     held = state.held[first : last + 1] + coverage(after, first, count)
 
     offsets = np.array(region.slots) - first
-    scratch = list(map(state.scratch, region.slots, region.members))
+    scratch = list(map(state.scratch, region.slots, region.members, strict=True))
     through, waiting = live[-1] - scratch[-1], {None, *region.tail}
     live[offsets] = 0
     live[[i for i, binding in enumerate(state.slots[first:last]) if binding in waiting]] = 0

@@ -1,7 +1,5 @@
 """The regions that are worth weighing at a crowded slot, and the size of their pieces."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from itertools import islice

@@ -1,7 +1,5 @@
 """How one binding runs on pieces, from the dialect's axis facts alone."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """The moves that reorder and recompute. They come before any region."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A module as a file, with the order and the annotations that save ONNX Runtime memory."""
 
-from __future__ import annotations
-
 from tensorcse.exporters.onnx import to_onnx
 from tensorcse.ir.program import Atom, Function, Module
 from tensorcse.onnx_files.model import OnnxModel

@@ -1,7 +1,5 @@
 """The input sizes at which a model is likely to run, for judging it where nobody has named any."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import product
 

@@ -4,8 +4,6 @@ Few live bytes are not enough. The arena grows in steps, so another layout of th
 cost a third more at one shape, and nothing at the next. So each form is simulated at many shapes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product

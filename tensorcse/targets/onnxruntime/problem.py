@@ -1,7 +1,5 @@
 """An ONNX model as the planner gets it: at the sizes of a sample, and typed as those suggest."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -133,6 +131,6 @@ def _sizes_from_data(
             child.hold(partial(Session, path, as_written=True))
             limit = time_limits.for_original(source.proto, feeds)
             found = child.call(Session.run, feeds, limit=limit)
-        except (RejectedError, CrashError, OutOfMemoryError):
+        except RejectedError, CrashError, OutOfMemoryError:
             return {}  # measuring the model reports why
     return {factor: int(found[name][0]) for factor, name in zip(places, names, strict=True)}

@@ -1,7 +1,5 @@
 """An original model as ONNX Runtime runs it, which is what a result is compared with."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tensorcse.ir.constants import Const

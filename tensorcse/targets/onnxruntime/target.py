@@ -1,7 +1,5 @@
 """An ONNX model in ONNX Runtime, as the driver sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import partial
 

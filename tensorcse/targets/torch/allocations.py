@@ -1,7 +1,5 @@
 """What PyTorch allocates during a call, seen without touching the user's profiler or counters."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack

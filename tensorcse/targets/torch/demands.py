@@ -3,8 +3,6 @@
 The whole tensors met these demands. A slice may not, and most kernels do not check.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -1,7 +1,5 @@
 """What the backends ask of Dynamo about the frame that it is compiling."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence

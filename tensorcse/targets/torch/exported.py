@@ -1,7 +1,5 @@
 """Making an ExportedProgram from a module, and one with a new graph from another."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

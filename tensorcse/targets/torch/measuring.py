@@ -1,7 +1,5 @@
 """The peak memory of a PyTorch step, in this process."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any

@@ -6,8 +6,6 @@
 A piece of the b*n rows is no block of [b, n], and with dynamic sizes cannot be aligned to one.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A region as one run of its body for each piece, stored into results that exist once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

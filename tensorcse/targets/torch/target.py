@@ -1,7 +1,5 @@
 """A module under `torch.compile`, as the driver sees it. Its graphs are planned as they compile."""
 
-from __future__ import annotations
-
 import statistics
 import sys
 import warnings

@@ -1,7 +1,5 @@
 """The dynamic sizes of a traced function, as PyTorch's symbolic integers."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -55,10 +53,12 @@ class TracedNumbers:
             parts = map(self.number, size.factor.args)
             applied: Number = functools.reduce(_FUNCTIONS[size.factor.function], parts)
             return applied
-        return sum(
+        terms: list[Any] = [
             coefficient * math.prod(self.number(sizes.of_factor(f)) ** n for f, n in monomial)
             for monomial, coefficient in size.terms.items()
-        )
+        ]
+        total: Number = sum(terms)
+        return total
 
 
 def value_at(number: Number, point: Point) -> int:
@@ -79,5 +79,6 @@ def symbol_name(number: Number) -> str | None:
 
 def upper_bound(number: torch.SymInt) -> float:
     """The most that the guards so far allow."""
-    bound = number.node.shape_env.bound_sympy(fake_values.expression(number)).upper
+    node: Any = number.node
+    bound = node.shape_env.bound_sympy(fake_values.expression(number)).upper
     return int(bound) if bound.is_Integer else math.inf

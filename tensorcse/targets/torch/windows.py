@@ -1,7 +1,5 @@
 """The pieces of a region as a fixed number of windows, since PyTorch's graphs have no loop."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

@@ -80,7 +80,7 @@ def agree(got, want):
 def is_valid(model):
     try:
         onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+    except onnx.checker.ValidationError, onnx.shape_inference.InferenceError:
         return False
     return True
 

@@ -4,8 +4,6 @@ Nothing proves that a mask is as long as its tokens, or that a batch is not empt
 assumes what the sample shows, and a loop whose inputs break that runs as one piece.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from functools import reduce
 

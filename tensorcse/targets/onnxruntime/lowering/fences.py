@@ -3,8 +3,6 @@
 A token is an empty int64 vector that exists only once something else has run.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx

@@ -1,7 +1,5 @@
 """Rewrites that cost a few nodes and save memory, so they are no part of simplifying."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 

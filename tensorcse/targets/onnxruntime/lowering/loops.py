@@ -3,8 +3,6 @@
 A loop, unlike unrolled copies, has the runtime pack each weight once, and takes any length.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Makes ONNX Runtime run the large kernels of a function in a wanted order."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise

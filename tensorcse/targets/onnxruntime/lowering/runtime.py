@@ -1,7 +1,5 @@
 """Turns a plan into a graph that a default ONNX Runtime session cannot undo."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

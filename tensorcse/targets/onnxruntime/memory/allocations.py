@@ -1,7 +1,5 @@
 """The allocations of one run, traced once and then replayed at any input sizes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from tensorcse.ir.program import Atom

@@ -1,7 +1,5 @@
 """The allocators: a best-fit arena that never shrinks, and the memory pattern of later runs."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The runtime's allocation plan: which values share a buffer, and when each buffer is freed."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass

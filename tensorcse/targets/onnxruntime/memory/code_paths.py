@@ -1,7 +1,5 @@
 """What makes one operator take different code paths, as words for the cost model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import pairwise

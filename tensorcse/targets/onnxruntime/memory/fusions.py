@@ -1,7 +1,5 @@
 """The groups of nodes that a default session replaces by one kernel, as far as memory shows it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 

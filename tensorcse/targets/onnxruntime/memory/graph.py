@@ -1,7 +1,5 @@
 """Who makes and who reads each value of a function."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Where each kernel puts its result, and what it needs besides."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence, Set
 from itertools import zip_longest

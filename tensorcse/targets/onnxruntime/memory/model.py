@@ -1,7 +1,5 @@
 """ONNX Runtime as the planner sees it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace

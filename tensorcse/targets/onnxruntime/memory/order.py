@@ -1,7 +1,5 @@
 """The order in which ONNX Runtime runs the nodes of a file, and how to get a wanted one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence, Set
 
 from tensorcse.ir.program import Atom, Binding

@@ -5,8 +5,6 @@ every number and name. Reuse is mostly a loss: the buffer is held from its first
 last, where the arena would have lent it out between them.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest

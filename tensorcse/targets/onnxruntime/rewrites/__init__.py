@@ -1,7 +1,5 @@
 """Exact rewrites that only make sense for ONNX."""
 
-from __future__ import annotations
-
 from tensorcse.dialects.onnx import OnnxDialect
 from tensorcse.dialects.onnx.node import NO_ANSWER
 from tensorcse.ir.dialect import Emitter

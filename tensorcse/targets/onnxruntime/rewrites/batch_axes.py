@@ -4,8 +4,6 @@ Exports go from [batch, heads, ...] to [batch*heads, ...] and back for each matm
 work in between runs as well on the grouping that it starts and ends with.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter
 from dataclasses import replace

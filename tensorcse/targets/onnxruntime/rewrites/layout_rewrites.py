@@ -1,7 +1,5 @@
 """Rewrites that spare a copy: of a broadcast, a tiling or a padding that its user can do itself."""
 
-from __future__ import annotations
-
 from tensorcse.dialects.onnx import forms, layers, shapes
 from tensorcse.dialects.onnx.node import Node, Unproven, elements, known
 from tensorcse.ir.constants import Const

@@ -1,7 +1,5 @@
 """Rewrites of one operator. Each returns a value equal to the first result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import groupby
 

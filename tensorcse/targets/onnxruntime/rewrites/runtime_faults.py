@@ -3,8 +3,6 @@
 Simplifying can expose a pattern to them that the original hid.
 """
 
-from __future__ import annotations
-
 from tensorcse.dialects.onnx import forms
 from tensorcse.dialects.onnx.forms import integers
 from tensorcse.dialects.onnx.node import Node, elements, known

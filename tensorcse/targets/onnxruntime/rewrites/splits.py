@@ -1,7 +1,5 @@
 """Slices that share out one axis of a tensor become one Split."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Trials of one ONNX model and its plans, each in a fresh process, here or on a cluster."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

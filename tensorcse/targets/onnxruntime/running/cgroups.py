@@ -1,7 +1,5 @@
 """The memory that Linux's control groups still allow, as in a container. Elsewhere, infinity."""
 
-from __future__ import annotations
-
 import math
 import mmap
 import os

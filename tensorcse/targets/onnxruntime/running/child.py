@@ -3,8 +3,6 @@
 It is a plain subprocess, since `multiprocessing` would run the user's script again.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import signal
@@ -16,13 +14,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, Self
 
 from tensorcse.errors import TensorcseError
 from tensorcse.targets.onnxruntime.running import cgroups, time_limits
 from tensorcse.targets.onnxruntime.running.child_main import GREETING, send
-
-T = TypeVar("T")
 
 _START = (
     f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.child_main import serve; serve()"
@@ -73,7 +69,7 @@ class Child:
         self._build = build
         self._ask((True, build, ()), time_limits.for_finite_work())
 
-    def call(self, method: Callable[..., T], *arguments: object, limit: float) -> T:
+    def call[T](self, method: Callable[..., T], *arguments: object, limit: float) -> T:
         """`method(held, *arguments)`, within `limit` seconds."""
         if self._process is None:
             self.hold(self._build)
@@ -126,7 +122,7 @@ class _Process:
         self._watch(exchange, limit)
         try:
             return exchange.result()
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except EOFError, OSError, pickle.UnpicklingError:
             raise self._cause_of_death() from None
 
     def kill(self) -> None:

@@ -1,7 +1,5 @@
 """The far end of a `Child`: it takes calls from stdin, and answers on stdout."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import pickle

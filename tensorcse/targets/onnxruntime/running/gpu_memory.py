@@ -1,7 +1,5 @@
 """The device memory that this process takes, as NVML reports it."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The working memory of an ONNX model, measured in a default session in a fresh process."""
 
-from __future__ import annotations
-
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Sessions of ONNX Runtime, which is an optional dependency. A `Child` is the place for them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec

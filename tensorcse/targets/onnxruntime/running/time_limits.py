@@ -3,8 +3,6 @@
 A limit is there to end an endless loop, so it is short only where a loop can be one.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping

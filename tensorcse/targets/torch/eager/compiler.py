@@ -1,7 +1,5 @@
 """Runs rewritten ATen graphs one operator at a time, with no compiler."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Estimates of a kernel's workspace, for a GPU and for kernels too large to be measured."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """The workspace of PyTorch's CPU kernels, measured: which algorithm runs depends on the machine."""
 
-from __future__ import annotations
-
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor

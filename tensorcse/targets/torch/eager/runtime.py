@@ -1,7 +1,5 @@
 """The memory of a graph that runs on PyTorch's own kernels, one operator at a time."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import replace

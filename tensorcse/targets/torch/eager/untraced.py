@@ -1,7 +1,5 @@
 """What Dynamo's graph needs as it is. Tracing it to ATen gives each in-place operator a result."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Compiles with Inductor, and rewrites each graph on its way there."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import operator
@@ -76,7 +74,7 @@ def compile_graph(
     traced, generated = _cache_hits()
     with torch_private.aot_config.patch(settings):
         run = compiler(module, inputs)
-    is_cached, has_cached_code = map(operator.gt, _cache_hits(), (traced, generated))
+    is_cached, has_cached_code = map(operator.gt, _cache_hits(), (traced, generated), strict=True)
     skipped = [] if rewriting.has_run or is_cached else [_HOOK]
     if scheduling is not None and not (scheduling.has_run or has_cached_code):
         skipped.append(torch_private.SCHEDULER_HOOK)

@@ -5,8 +5,6 @@ counts as one more read, and a shared formula of more than four reads is put in 
 gradient of a loss that would be all the logits of a piece, in float32.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The operators of our own that a planned graph holds under Inductor."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The memory of a graph that Inductor compiles: what it fuses, overwrites and reorders."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import Counter, defaultdict

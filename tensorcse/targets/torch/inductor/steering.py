@@ -4,8 +4,6 @@ Left alone, it fuses kernels that lie far apart, which makes the later results e
 values that the plan stores, which holds their operands.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Set
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Pieces and recomputed values as calls of subgraphs, which Inductor does not fuse across."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 

@@ -3,8 +3,6 @@
 No region could return that state, so a backward pass that will not read it gets zeros instead.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -5,8 +5,6 @@ piece, and is neither held nor made twice. That part runs on a gradient of one. 
 true gradient, which scales its results once it is known.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence, Set
 from dataclasses import replace

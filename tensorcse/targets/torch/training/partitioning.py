@@ -1,7 +1,5 @@
 """Splitting a joint graph into a forward and a backward pass, as AOTAutograd expects them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """A joint graph as a forward pass, a BOUNDARY and a backward pass that recomputes what it lacks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import replace
 
