@@ -3,7 +3,8 @@
 python -m benchmarks.remat GRAPH.json BUDGET   # prints the schedule as a JSON list
 python -m benchmarks.remat FOLDER              # prints the table of all graphs
 
-BUDGET is a fraction of the peak of the graph's own order.
+BUDGET is a fraction of the peak of the graph's own order. The search has the effort that it has
+in training; the table's last column gives peak and extra compute with that of inference.
 """
 
 import json
@@ -15,7 +16,7 @@ from tabulate import tabulate
 
 from benchmarks.yardsticks.schedule_score import score
 from tensorcse.plan.schedule.dag import Dag
-from tensorcse.plan.schedule.solver import search
+from tensorcse.plan.schedule.solver import QUICK, THOROUGH, search
 
 _BUDGETS = (0.9, 0.8)
 # The least extra compute, in percent, of Checkmate, Moccasin and FastSA at each budget, as
@@ -30,7 +31,7 @@ _PUBLISHED = {
 }
 
 
-def solve(graph: dict, budget: float) -> list[int]:
+def solve(graph: dict, budget: float, effort: int = THOROUGH) -> list[int]:
     """A schedule in the graph's own node numbers."""
     order = graph["order"]
     number = {node: step for step, node in enumerate(order)}
@@ -40,7 +41,7 @@ def solve(graph: dict, budget: float) -> list[int]:
         inputs=[[number[source] for source in graph["inputs"][node]] for node in order],
     )
     baseline, _ = score(graph, order)
-    return [order[node] for node in search(dag, int(budget * baseline))]
+    return [order[node] for node in search(dag, int(budget * baseline), effort)]
 
 
 def table(folder: Path) -> str:
@@ -52,6 +53,7 @@ def table(folder: Path) -> str:
             start = time.process_time()
             peak, extra = score(graph, solve(graph, budget))
             seconds = time.process_time() - start
+            quick_peak, quick = score(graph, solve(graph, budget, QUICK))
             rows.append(
                 {
                     "graph": path.stem,
@@ -61,6 +63,7 @@ def table(folder: Path) -> str:
                     "published %": published,
                     "verdict": _verdict(peak <= budget * baseline, extra, published),
                     "CPU s": f"{seconds:.1f}",
+                    "as in inference": f"{quick_peak / baseline:.1%}, {quick:.3f}",
                 }
             )
     return tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)

@@ -65,7 +65,7 @@ def fit_value(
         rates, backward = network.with_weights(weights).trace(rows)
         parts = zip(np.split(rates, starts), slots, targets, strict=True)
         slopes = [slope(own, shares, *target) for own, (_, shares), target in parts]
-        mean: Vector = backward(np.concatenate(slopes)) / len(slots)
-        return mean + _VALUE_DECAY * weights
+        total: Vector = backward(np.concatenate(slopes)) / len(slots) + _VALUE_DECAY * weights
+        return total
 
     return network.with_weights(descend(network.weights, gradient, _VALUE_STEPS, _VALUE_RATE))

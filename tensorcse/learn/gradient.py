@@ -33,8 +33,9 @@ class _Softmaxes:
         def gradient(weights: Vector) -> Vector:
             scores, backward = network.with_weights(weights).trace(self.rows)
             odds = np.exp(scores - np.maximum.reduceat(scores, self.starts)[self.owner])
-            mean: Vector = backward(slope(odds / self.total(odds))) / len(self.starts)
-            return mean + _DECAY * weights
+            slopes = backward(slope(odds / self.total(odds)))
+            total: Vector = slopes / len(self.starts) + _DECAY * weights
+            return total
 
         return network.with_weights(descend(network.weights, gradient, steps, rate))
 

@@ -1,4 +1,7 @@
-"""Constant folding that never inflates the file."""
+"""Constant folding that never inflates the file.
+
+`Transpose(w)` becomes a constant if w then dies. `Expand(1.0, [4096, 4096])` stays as it is.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,9 @@
-"""Which bindings can leave a branch or a loop without raising an error that was not there."""
+"""Which bindings can leave a branch or a loop without raising an error that was not there.
+
+    loop: t = Transpose(w); h = h @ t    ->    t = Transpose(w); loop: h = h @ t
+
+`Gather(w, i)` stays in a loop that may not run at all, since `i` may be out of range.
+"""
 
 from collections.abc import Callable, Hashable
 

@@ -1,4 +1,7 @@
-"""Lambda lifting and its inverse."""
+"""Lambda lifting and its inverse.
+
+If(c, then=func() { return x + 1 })    ->    If(c, then=@f[x]), with @f(x) { return x + 1 }
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -21,7 +21,6 @@ from tensorcse.driver.calibration import onnx_blocks
 from tensorcse.learn import corpus, training
 from tensorcse.learn.environment import PlanningEnv
 from tensorcse.learn.rollouts import best_task
-from tensorcse.plan.policies.base import Replay
 from tensorcse.support.executors import executor
 from tests.support.attention import attention, feeds
 
@@ -76,8 +75,10 @@ def test_a_trained_policy_plans(trained, form):
 def test_logged_trajectories_replay_to_their_cost(folder, trained):
     graphs = {graph.name: graph for graph in corpus.load([folder], {})}
     for line in lines(trained, "trajectories")[::17]:
-        task = best_task(graphs[line["graph"]].problem(), line["share"])
-        assert Replay(line["choices"]).finish(task.first()).cost == pytest.approx(line["cost"])
+        decision = best_task(graphs[line["graph"]].problem(), line["share"]).first()
+        for choice in line["choices"]:
+            decision = decision.after(choice)
+        assert (decision.done, decision.cost) == (True, pytest.approx(line["cost"]))
 
 
 def test_a_killed_run_resumes_to_the_same_policy(folder, trained, tmp_path):

@@ -15,7 +15,7 @@ from benchmarks.yardsticks.schedule_score import score
 from tensorcse.plan.schedule.dag import Dag, peak, profile
 from tensorcse.plan.schedule.reruns import chains, hold, recompute
 from tensorcse.plan.schedule.shifts import shift
-from tensorcse.plan.schedule.solver import QUICK, search, tidied
+from tensorcse.plan.schedule.solver import QUICK, search
 from tensorcse.plan.schedule.timeline import Timeline
 
 
@@ -127,9 +127,9 @@ def test_schedules_are_valid_repeatable_and_without_needless_repeats(seed: int) 
     random = Random(seed)
     dag = random_dag(random, random.randint(1, 40))
     budget = int(baseline_peak(dag) * random.choice([0, 0.6, 0.8, 0.95]))
-    schedule = tidied(dag, search(dag, budget, QUICK), budget)
+    schedule = search(dag, budget, QUICK)
     assert is_valid(dag, schedule)
-    assert schedule == tidied(dag, search(dag, budget, QUICK), budget)
+    assert schedule == search(dag, budget, QUICK)
     assert peak(dag, schedule) < baseline_peak(dag) or schedule == list(range(len(dag.size)))
     limit = max(budget, peak(dag, schedule))
     for at, node in enumerate(schedule):
@@ -147,7 +147,7 @@ def test_tiny_graphs_reach_the_optimum(seed: int) -> None:
 
 def test_a_shared_value_is_recomputed_from_its_small_source() -> None:
     dag = layers_sharing_a_bias(30)
-    schedule = tidied(dag, search(dag, 101, QUICK), 101)
+    schedule = search(dag, 101, QUICK)
     assert peak(dag, schedule) == 101
     assert {node for node, runs in Counter(schedule).items() if runs > 1} <= {0, 1, 2}
 
@@ -155,7 +155,7 @@ def test_a_shared_value_is_recomputed_from_its_small_source() -> None:
 def test_a_producer_moves_to_its_user_and_nothing_else_moves() -> None:
     inputs = [[], [], [1], [1], [2, 3], [4], [0, 5]]
     dag = Dag([50, 1, 30, 30, 1, 1, 1], [1] * 7, inputs, once=frozenset(range(7)))
-    schedule = tidied(dag, search(dag, 70, QUICK), 70)
+    schedule = search(dag, 70, QUICK)
     assert peak(dag, schedule) <= 70
     assert [node for node in schedule if node] == [1, 2, 3, 4, 5, 6]
 

@@ -1,7 +1,7 @@
 """What a policy is, and those that have no weights."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorcse.errors import InputError
@@ -78,16 +78,3 @@ class Random(Policy):
     def choose(self, decision: Decision) -> Choice:
         rng = random.Random(f"{self._seed} {decision.slot} {decision.rounds} {decision.target:.0f}")
         return rng.randrange(len(decision.options)) if decision.options else None
-
-
-class Replay(Policy):
-    """The choices of a logged trajectory."""
-
-    def __init__(self, choices: Iterable[Choice]) -> None:
-        self._choices = list(choices)
-
-    def choose(self, decision: Decision) -> Choice:
-        index = decision.rounds - 1
-        if index >= len(self._choices) or self._choices[index] not in decision.choices:
-            raise InputError("the trajectory does not fit this task")
-        return self._choices[index]

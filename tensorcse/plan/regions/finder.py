@@ -148,7 +148,7 @@ class Finder:
     def _widen(self, binding: Binding, slicing: Slicing, alignment: int, length: int) -> bool:
         """Add its margins to the halo, unless two pieces would then no longer fit."""
         own = max(self._margins.get(var, 0) for var in binding.defines())
-        if own and (cut := slicing.results[0]):
+        if own and (cut := slicing.results[0]) and own.denominator * cut.scale.denominator > 1:
             own = math.ceil(own * cut.scale) / cut.scale  # part of a row takes all of it
         if not (own or slicing.widest_margin or slicing.alignment > 1):
             return True

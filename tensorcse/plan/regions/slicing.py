@@ -86,7 +86,8 @@ def _making(problem: Problem, binding: Binding, cut: Cut) -> Slicing | None:
             return None
         else:
             cuts.append(problem.cuts.setdefault(operand, operand))
-            margins.append(follow.margin and follow.margin / operand.scale)
+            margin = follow.margin and follow.margin / operand.scale
+            margins.append(int(margin) if margin.denominator == 1 else margin)  # far faster
     if (rows := _alignment(binding, follows, cuts)) is None:
         return None
     results = tuple(None if var.type.shape is None else cut for var in binding.defines())

@@ -129,10 +129,8 @@ def search(state: State, target: float, *, wide: float = math.inf) -> Option:
     """
     kernels, sources = _kernels(state)
     dag, slots = _dag(state, kernels, sources, wide)
-    if state.problem.is_training:
-        order = solver.search(dag, int(target))
-    else:
-        order = solver.tidied(dag, solver.search(dag, int(target), solver.QUICK), int(target))
+    effort = solver.THOROUGH if state.problem.is_training else solver.QUICK
+    order = solver.search(dag, int(target), effort)
     return _rescheduled(
         state, [slot for node in order if (slot := slots[node]) is not None], target
     )

@@ -2,11 +2,12 @@
 
 from tensorcse.plan.schedule.dag import Dag, peak
 from tensorcse.plan.schedule.greedy import descend
-from tensorcse.plan.schedule.tidy import drop_repeats, restore_order
+from tensorcse.plan.schedule.reruns import hold
 from tensorcse.plan.schedule.timeline import Timeline, footprint
 
 QUICK, THOROUGH = 150, 2_000
 """The work for each node, in the timeline's steps. A core does about two million a second."""
+_REPEAT_PASSES = 4
 
 
 def search(dag: Dag, budget: int, work_per_node: int = THOROUGH) -> list[int]:
@@ -20,17 +21,23 @@ def search(dag: Dag, budget: int, work_per_node: int = THOROUGH) -> list[int]:
         return baseline
     work = work_per_node * len(baseline)
     timeline = Timeline(dag, descend(Timeline(dag, baseline), goal, work))
-    drop_repeats(timeline, max(goal, timeline.peak()))
+    _drop_repeats(timeline, max(goal, timeline.peak()))
     return timeline.schedule() if timeline.peak() < before else baseline
 
 
-def tidied(dag: Dag, schedule: list[int], budget: int) -> list[int]:
-    """Without the disorder that neither its peak nor the budget needs."""
-    timeline = Timeline(dag, schedule)
-    limit = max(budget, timeline.peak())
-    restore_order(timeline, limit, QUICK * len(dag.size))
-    drop_repeats(timeline, limit)
-    return timeline.schedule()
+def _drop_repeats(timeline: Timeline, limit: int) -> None:
+    """Hold results in place of recomputing them wherever that fits, the dearest first."""
+    cost, node, step = timeline.dag.cost, timeline.node, timeline.step
+    # One drop can make room for its neighbour on either side, so the passes alternate.
+    for direction in (1, -1) * _REPEAT_PASSES:
+        dropped = False
+        for run in sorted(timeline.repeats(), key=lambda r: (-cost[node[r]], direction * step[r])):
+            edit = hold(timeline, run)
+            if edit and edit.memory.max() <= limit:
+                edit.apply(timeline)
+                dropped = True
+        if not dropped:
+            return
 
 
 def _least_peak(dag: Dag) -> int:

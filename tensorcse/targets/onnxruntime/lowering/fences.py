@@ -1,6 +1,8 @@
-"""Dependences that carry no data: they make a runtime run one thing before another.
+"""Fences: dependences that carry no data. They make a runtime run one thing before another.
 
 A token is an empty int64 vector that exists only once something else has run.
+
+    b = f(a); m = Expand(x, s)    ->    b = f(a); m = Expand(x, Concat(s, token of b))
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Rewrites that cost a few nodes and save memory, so they are no part of simplifying."""
+"""Rewrites that cost a few nodes and save memory, so they are no part of simplifying.
+
+n = Shape(scores)[2]    ->    n = Shape(tokens)[1], so that scores need not exist whole
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""Slices that share out one axis of a tensor become one Split."""
+"""Slices that share out one axis of a tensor become one Split.
+
+q = x[..., :64]; k = x[..., 64:]    ->    q, k = Split(x, [64, 64], axis=-1)
+"""
 
 from collections import defaultdict
 from collections.abc import Callable

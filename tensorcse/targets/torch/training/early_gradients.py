@@ -3,6 +3,9 @@
 The widest saved value, such as the logits, can then be made, used and differentiated piece by
 piece, and is neither held nor made twice. That part runs on a gradient of one. It is linear in the
 true gradient, which scales its results once it is known.
+
+    loss = f(logits) | dw = x.T @ df(logits, g)    ->    loss = f(logits); d = x.T @ df(logits, 1)
+                                                         | dw = g * d
 """
 
 import math
