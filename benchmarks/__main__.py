@@ -26,7 +26,7 @@ SECTIONS = {
     "simulated-gpu": ["simulated_gpu"],
     "breadth": ["breadth", "operators", "operators --backend tensorcse --samples 1 --every 5"],
     "waiting": ["interfaces"],
-    "recomputation": ["remat {graphs}"],
+    "rematerialization": ["remat {graphs}"],
     "cost-model": ["cost_model --ablation"],
     "policies": ["policies t5 deberta unet bart", "policies --small", "value_models"],
     "tuning": ["tuning"],
@@ -45,7 +45,7 @@ def machine() -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"default: {' '.join(SECTIONS)}")
-    parser.add_argument("--graphs", help="the folder of Moccasin's graphs, for 'recomputation'")
+    parser.add_argument("--graphs", help="the folder of Moccasin's graphs, for 'rematerialization'")
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
@@ -53,7 +53,7 @@ def main() -> int:
     failed = False
     for section in args.sections or SECTIONS:
         print(f"\n## {section}", flush=True)
-        if section == "recomputation" and args.graphs is None:
+        if section == "rematerialization" and args.graphs is None:
             print("\nLeft out: it needs --graphs.")
             continue
         with tempfile.TemporaryDirectory() as profiles:  # not the user's own calibration
