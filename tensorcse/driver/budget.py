@@ -15,12 +15,6 @@ _MAX_ATTEMPTS, _LEANEST_MEASURED, _LEANEST_SEEN = 6, 10, 100
 _WORTH_MEASURING = 0.9  # of the least need so far
 _HOPELESS = 1.3  # times the budget; the leanest plans differ by less
 _MEASURED_IF_HOPELESS = 3
-_SAME_SHARE, _SAME_BYTES = 0.015, 1 << 20
-
-
-def no_more_than(original: int) -> float:
-    """The most that cannot be told from the original's need by measuring."""
-    return original + max(_SAME_SHARE * original, _SAME_BYTES)
 
 
 def shortfall(budget: int, least: str) -> str:
@@ -45,7 +39,7 @@ class BudgetSearch[P: Plan]:
     def meet(self, budget: Budget, original: int) -> Met[P]:
         """Raises BudgetError if no plan does, with room for noise."""
         limit, margin = budget.in_bytes(original), 1 + self._target.noise
-        safe = min(limit / margin, no_more_than(original))
+        safe = min(limit / margin, self._target.ceiling(original))
         for policy in self._policies:  # measurements steer each down its own path
             need = self._need(best := self._best(policy, safe))
             if budget.is_least or not safe < need < _HOPELESS * safe:

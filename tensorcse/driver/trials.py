@@ -20,7 +20,7 @@ class Trials[P: Plan]:
     def measure(self, plans: Iterable[P], *, again: bool = False) -> None:
         new = {plan.key: plan for plan in plans if again or plan.key not in self._found}
         if new:
-            self.on_step(f"measuring plan {len(self.plans) + 1}")
+            self.on_step("measuring again" if again else f"measuring plan {len(self.plans) + 1}")
         for key, found in zip(new, self.target.measure([*new.values()]), strict=True):
             self.plans.setdefault(key, new[key])
             self._found.setdefault(key, []).append(found)
@@ -42,7 +42,3 @@ class Trials[P: Plan]:
         """Empty if memory ever ran out. None is the original."""
         found = self._found.get(None if plan is None else plan.key, [])
         return [] if None in found else list(filter(None, found))
-
-    @property
-    def killed(self) -> int:
-        return sum(found.count(None) for found in self._found.values())

@@ -5,7 +5,7 @@ import statistics
 import time
 from dataclasses import replace
 
-from tensorcse.driver.budget import BudgetSearch, no_more_than
+from tensorcse.driver.budget import BudgetSearch
 from tensorcse.driver.trials import Trials
 from tensorcse.errors import BudgetError
 from tensorcse.plan.budget import Budget
@@ -36,15 +36,17 @@ class Tuner[P: Plan]:
         """The plans that fit, the best first. `need` is the original's."""
         self.limit = int(allowance(need)) if budget is None else self._meet(budget, need)
         self._explore(need, deadline)
-        most = (
-            min(self.limit, no_more_than(need)) if budget and self._trials.of(None) else self.limit
-        )
+        most: float = self.limit
+        if budget is not None and self._trials.of(None):
+            most = min(most, self._target.ceiling(need))
         if ranked := self._ranked(most, deadline):
             return [*ranked]
         if self._may_keep_original and need <= self.limit:
             return [None]
-        if ranked := self._fitting(self.limit if budget else math.inf):
-            return [min(ranked, key=self._trials.need)]
+        if budget is None:  # the plan that a user gets without tuning
+            (unplanned,) = self._target.simulate(math.inf, self._policy)
+            if self._trials.of(unplanned):
+                return [unplanned]
         raise BudgetError(f"no plan that was measured runs within {show_bytes(self.limit)}")
 
     def fitting(self, limit: int) -> list[P | None]:
@@ -64,7 +66,7 @@ class Tuner[P: Plan]:
             self.limit if has_budget else None,
         )
         notes = ["The time limit ended the search early."] if self._ran_out_of_time else []
-        return Tuning(original, [*points.values()], best, limit, self._trials.killed, notes=notes)
+        return Tuning(original, [*points.values()], best, limit, notes=notes)
 
     def _meet(self, budget: Budget, need: int) -> int:
         """Measure what `optimize` would give, and return the budget in bytes."""

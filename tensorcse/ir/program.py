@@ -64,11 +64,11 @@ class Function:
 
 
 BOUNDARY = "backward"
-"""The operator between two passes: it takes the first's outputs, and gives their gradients."""
+"""The operator between forward and backward pass: it takes outputs, and gives their gradients."""
 
 
 def boundary_of(function: Function) -> int | None:
-    """The index of the binding between two passes, if it has two."""
+    """The index of the binding between the forward and the backward pass, if it has both."""
     return next((i for i, binding in enumerate(function.bindings) if binding.op == BOUNDARY), None)
 
 

@@ -63,8 +63,7 @@ class Planner:
     """Plans for ever lower targets of live bytes, and asks the runtime what each plan needs.
 
     Each level's target is 15% below the last's. An allocator's waste is too erratic to aim at
-    directly. What has been found is remembered,
-    since a budget may take several attempts.
+    directly. What has been found is remembered, since a budget may take several attempts.
     """
 
     lowest_levels: tuple[int, ...] = (_LOWEST_LEVEL,)

@@ -53,7 +53,7 @@ class Problem:
         self.function = Function(function.params, order, function.results)
         usages = runtime.usages(self.function, sample)
         self.is_training = boundary_of(function) is not None
-        # Two passes come with their readers of overwritten values pinned already.
+        # A training step comes with its readers of overwritten values pinned already.
         storages = (
             Storages(dialect) if dialect.observable_storage and not self.is_training else None
         )

@@ -1,5 +1,6 @@
 """What the driver asks of a runtime, to meet a budget in it and to tune for it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -49,11 +50,15 @@ class Target[P: Plan](ABC):
 
     @abstractmethod
     def lower(self, plan: P) -> object:
-        """What the runtime runs."""
+        """What the runtime runs, and `measure` measures."""
 
     @abstractmethod
     def measure(self, plans: Sequence[P | None]) -> list[Measured | None]:
         """A plan of None is the original. A result of None says that memory ran out."""
+
+    def ceiling(self, original: int) -> float:
+        """The most that a plan may need under any budget, given the original's need."""
+        return math.inf
 
     def learn(self, seconds: Mapping[P, float]) -> bool:
         """Correct its cost model by measured times, and tell whether plans may now differ."""

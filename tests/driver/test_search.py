@@ -69,3 +69,10 @@ def test_tuning_finds_a_faster_plan_than_predictions_allow():
     tuner = Tuner(trials, Heuristic(), may_keep_original=True)
     chosen = tuner.tune(Budget(250 * MIB), 1000 * MIB, time.monotonic() + 600)[0]
     assert (chosen.key, tuner.result(chosen, has_budget=True).budget) == (2, 250 * MIB)
+
+
+@pytest.mark.parametrize("budget", [Budget(4000 * MIB), None])
+def test_the_unplanned_program_stays_under_a_loose_budget_or_where_no_plan_is_harmless(budget):
+    (trials := Trials(Table(3 if budget else 40), lambda _: None)).original()
+    tuner = Tuner(trials, Heuristic(), may_keep_original=False)
+    assert tuner.tune(budget, 1000 * MIB, time.monotonic() + 600)[0].key == 1

@@ -174,7 +174,7 @@ def _per_sample(call: Call, axis: int) -> Found:
 
 
 @_rule(tables.MATMULS)
-def _product(call: Call, axis: int) -> Found:
+def _matmul(call: Call, axis: int) -> Found:
     left, right = call.slots(*tables.MATMULS[call.name])
     ranks, back = [len(call.shape(Slot(i))) for i in (left, right)], len(call.result) - axis
     found = call.broadcast(set(range(len(call.binding.operands))) - {left, right}, axis)
@@ -191,18 +191,18 @@ def _product(call: Call, axis: int) -> Found:
 
 
 @_rule(_aten("_int_mm"))
-def _integer_product(call: Call, axis: int) -> Found:
+def _integer_matmul(call: Call, axis: int) -> Found:
     multiple = _MULTIPLE if layouts.is_on_gpu(call.binding.defines()[0].type) else 1
     return {0: Follow(0)} if axis == 0 else {1: Follow(1, multiple=multiple)}
 
 
 @_rule(tables.PACKED_MATMULS)
-def _packed_product(call: Call, axis: int) -> Found:
+def _packed_matmul(call: Call, axis: int) -> Found:
     return {0: Follow(0)} if (axis, len(call.source)) == (0, 2) else None
 
 
 @_rule(tables.SCALED_MATMULS)
-def _scaled_product(call: Call, axis: int) -> Found:
+def _scaled_matmul(call: Call, axis: int) -> Found:
     if not has_plain_scales(call):
         return None
     if axis == 0:
@@ -229,7 +229,7 @@ def has_plain_scales(call: Call) -> bool:
 
 
 @_rule(_aten("_grouped_mm"))
-def _grouped_product(call: Call, axis: int) -> Found:
+def _grouped_matmul(call: Call, axis: int) -> Found:
     left, right = (len(call.shape(Slot(index))) for index in (0, 1))
     back = len(call.result) - axis
     if call.slots("bias"):

@@ -260,7 +260,7 @@ def _sizes(b: Block) -> Any:
     return [x, b.op("Range", 0, b.op("Gather", b.op("Shape", x), 1), 1), y]
 
 
-def _product(b: Block) -> Any:
+def _matmul(b: Block) -> Any:
     depth, width = b.width(16, 3072), b.width(16, 4096)
     if b.rng.random() < 0.1:
         depth, width = b.width(64, 512), b.width(4096, 32000)
@@ -278,7 +278,7 @@ def _product(b: Block) -> Any:
     return b.linear(b.op("Mul", x, 0.5) if b.rng.random() < 0.15 else x, depth, width)
 
 
-def _batched_product(b: Block) -> Any:
+def _batched_matmul(b: Block) -> Any:
     head, keys, heads = b.width(8, 128), b.width(16, 8192), b.rng.choice([1, 4, 8, 12])
     depth, width = (head, keys) if b.rng.random() < 0.5 else (keys, head)
     rows = b.rows(2 * depth * width * heads, (depth + width) * heads)
@@ -410,8 +410,8 @@ _SINGLE: dict[Callable[[Block], Any], int] = {
     _movement: 7,
     _lookup: 4,
     _sizes: 1,
-    _product: 10,
-    _batched_product: 7,
+    _matmul: 10,
+    _batched_matmul: 7,
     _convolution: 9,
     _resampling: 2,
 }

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorcse.driver.budget import BudgetSearch, Met, no_more_than
+from tensorcse.driver.budget import BudgetSearch, Met
 from tensorcse.driver.onnx.options import Asked, Options
 from tensorcse.driver.onnx.program import OnnxProgram, import_named, naming_file
 from tensorcse.driver.pipeline import count_operators, memory_report, rounding_notes
@@ -204,7 +204,7 @@ class Job:
             if limit is None or limit < need:
                 raise
         else:
-            if met.need <= no_more_than(need):
+            if met.need <= target.ceiling(need):
                 report = memory_report(met.plan, limit, need, met.policy.name)
                 report.optimized, report.optimized_measured = met.need, self._may_run
                 report.original_measured = measured is not None

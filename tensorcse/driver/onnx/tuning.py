@@ -65,6 +65,7 @@ def tune_onnx(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep
             bench.forget()
             raise
     bench.forget()
+    tuning.killed = bench.killed
     if resumed:
         tuning.notes.append(f"Resumed with {resumed} trials of an earlier run.")
     return tuning

@@ -21,6 +21,7 @@ def tune_module(target: TorchTarget, budget: Budget | None, seconds: float) -> T
         chosen = tuner.tune(budget, need, deadline)[0]
     assert chosen is not None
     tuning = tuner.result(chosen, has_budget=budget is not None)
+    tuning.killed = target.killed
     tuning.report = max(chosen.reports, key=lambda report: report.nodes_before, default=None)
     return tuning
 

@@ -92,11 +92,11 @@ class Finder:
     def around(self) -> Iterator[Candidate]:
         """The largest value first. Offers a region before smaller ones, and now and then."""
         offered, seed = 0, self._state.problem.sample.nbytes(self._seed)
-        level = float(seed)
+        threshold = float(seed)
         while True:
             size, count = -self._frontier[0][0] if self._frontier else 0, len(self._members)
             is_last = count >= _MOST_MEMBERS or size <= seed * _SMALLEST_SHARE
-            is_due = is_last or size < 0.7 * level or count > _GROWTH * offered + 8
+            is_due = is_last or size < 0.7 * threshold or count > _GROWTH * offered + 8
             if is_due and count > offered and (is_last or size < math.inf):
                 if not self._close():
                     return
@@ -104,7 +104,7 @@ class Finder:
                 yield from filter(None, [self._region(self._without_outer_views())])
             if is_last:
                 return
-            level = min(level, size)
+            threshold = min(threshold, size)
             self._take_in(*heapq.heappop(self._frontier)[2:])
 
     def all_around(self) -> Candidate | None:

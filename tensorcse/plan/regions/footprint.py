@@ -85,7 +85,7 @@ def chunked(state: State, region: Candidate) -> State:
     first, last = region.slots[0], region.slots[-1]
     step = Step(binding, state.steps[state.binding(last)].label, usage, region=region)
     if all(state.place[var] == last and state.holding(var) is Holding.OWN for var in results):
-        # No buffer starts elsewhere than it did, so the rest of the program needs no pass.
+        # No buffer starts elsewhere than it did, so the rest of the program is not counted again.
         state.live[first : last + 1], state.held[first : last + 1] = found.live, found.held
         state.live[last] = found.peak(region.tiling.share)
         state.collapse(region.slots, step)

@@ -11,7 +11,7 @@ from tensorcse.plan.schedule.timeline import Timeline
 _LONGEST_CHAIN = 12
 _MOST_MOVED = 16
 _SHIFTED_RESULTS = 6
-# Each pass lowers a step by at most this share, so that other high steps get their turn.
+# Each round lowers a step by at most this share, so that other high steps get their turn.
 _STRIDE = 0.15
 
 
@@ -31,27 +31,29 @@ def descend(timeline: Timeline, goal: int, work: int) -> list[int]:
 def _relieve(timeline: Timeline, goal: int, peak: int, stop: int) -> bool:
     """Edit until the first highest step is a stride lower, and tell whether any edit helped."""
     hot = timeline.order[int(timeline.memory.argmax())]
-    level = max(goal, int(peak * (1 - _STRIDE)))
+    threshold = max(goal, int(peak * (1 - _STRIDE)))
     relieved = False
     for edit in _edits(timeline, hot, peak - goal):
-        if edit and _helps(timeline, edit, level, peak):
+        if edit and _helps(timeline, edit, threshold, peak):
             edit.apply(timeline)
             relieved = True
-            if not timeline.has(hot) or timeline.memory[timeline.step[hot]] <= level:
+            if not timeline.has(hot) or timeline.memory[timeline.step[hot]] <= threshold:
                 break
         if timeline.work >= stop:
             break
     return relieved
 
 
-def _helps(timeline: Timeline, edit: Shift | Rerun, level: int, peak: int) -> bool:
+def _helps(timeline: Timeline, edit: Shift | Rerun, threshold: int, peak: int) -> bool:
     timeline.work += 15
     new = np.asarray(edit.memory)
     if new.max() > peak:
         return False
-    # The fourth power lets one high step outweigh many that are just over the level.
+    # The fourth power lets one high step outweigh many that are just over the threshold.
     old = timeline.memory[edit.start : edit.stop]
-    before, after = (np.square(np.square(m[m > level] - float(level))).sum() for m in (old, new))
+    before, after = (
+        np.square(np.square(m[m > threshold] - float(threshold))).sum() for m in (old, new)
+    )
     return bool(after < (1 - 1e-9) * before)
 
 

@@ -7,7 +7,7 @@ from tensorcse.plan.schedule.timeline import Timeline, footprint
 
 QUICK, THOROUGH = 150, 2_000
 """The work for each node, in the timeline's steps. A core does about two million a second."""
-_REPEAT_PASSES = 4
+_REPEAT_ROUNDS = 4
 
 
 def search(dag: Dag, budget: int, work_per_node: int = THOROUGH) -> list[int]:
@@ -28,8 +28,8 @@ def search(dag: Dag, budget: int, work_per_node: int = THOROUGH) -> list[int]:
 def _drop_repeats(timeline: Timeline, limit: int) -> None:
     """Hold results in place of recomputing them wherever that fits, the dearest first."""
     cost, node, step = timeline.dag.cost, timeline.node, timeline.step
-    # One drop can make room for its neighbour on either side, so the passes alternate.
-    for direction in (1, -1) * _REPEAT_PASSES:
+    # One drop can make room for its neighbour on either side, so the rounds alternate.
+    for direction in (1, -1) * _REPEAT_ROUNDS:
         dropped = False
         for run in sorted(timeline.repeats(), key=lambda r: (-cost[node[r]], direction * step[r])):
             edit = hold(timeline, run)

@@ -48,6 +48,10 @@ class OnnxTarget(Target[Outcome]):
         ]
         return self._bench.run(requests, self._feeds)
 
+    def ceiling(self, original: int) -> float:
+        """What cannot be told from the original's need by measuring."""
+        return original + max(self.noise * original, 1 << 20)
+
     def learn(self, seconds: Mapping[Outcome, float]) -> bool:
         prior, timing = self._problem.cost, self._problem.timing
         assert isinstance(prior, LearnedCost | Roofline)

@@ -68,6 +68,7 @@ class TorchTarget(Target[Variant]):
         self._device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
         self.policy = find_policy(options.get("policy"))
         self._unplanned = Variant("no budget", dict(options), sys.maxsize)
+        self.killed = 0
         self._variants: dict[object, Variant] = {}
         self._steps: dict[Variant | None, Step] = {}
         self._reference: tuple[Step, float] | None = None
@@ -111,6 +112,7 @@ class TorchTarget(Target[Variant]):
         except RuntimeError as error:
             if not measuring.is_out_of_memory(error):
                 raise
+            self.killed += 1
             return None
         if plan is not None:
             plan.predicted = max(

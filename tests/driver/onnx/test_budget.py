@@ -32,8 +32,8 @@ def planned(tmp_path_factory):
 
 def test_the_budget_is_met_when_measured_again(planned):
     before = measuring.working_memory(planned / "in.onnx", feeds(1, 2048))
-    after = measuring.working_memory(planned / "out.onnx", feeds(1, 2048), before.loaded)
-    assert after.working <= 0.3 * before.working
+    after = measuring.working_memory(planned / "out.onnx", feeds(1, 2048))
+    assert after.beyond(before.loaded) <= 0.3 * before.working
 
 
 def test_the_file_that_is_written_is_one_that_was_measured(tmp_path, monkeypatch):
@@ -180,8 +180,8 @@ def test_sharing_without_a_budget_does_no_harm(tmp_path):
     model, x = far_apart("n"), {"x": weight(3000) / 100}
     result, _ = tensorcse.optimize(model, inputs=x)
     before = measuring.working_memory(save(model, tmp_path / "in.onnx"), x)
-    after = measuring.working_memory(save(result, tmp_path / "out.onnx"), x, before.loaded)
-    assert after.working <= before.working + 32 * MIB
+    after = measuring.working_memory(save(result, tmp_path / "out.onnx"), x)
+    assert after.beyond(before.loaded) <= before.working + 32 * MIB
     assert tensorcse.optimize(result)[0] == result
 
 

@@ -294,8 +294,8 @@ class TestMeasuring:
 
     def test_what_is_loaded_beyond_the_baseline_counts(self, path):
         baseline = measuring.loaded_memory(path)
-        assert measuring.working_memory(path, {"x": ROWS}, baseline).working < 12 * MIB
-        assert measuring.working_memory(path, {"x": ROWS}, baseline - 50 * MIB).working > 50 * MIB
+        assert measuring.working_memory(path, {"x": ROWS}).beyond(baseline) < 12 * MIB
+        assert measuring.working_memory(path, {"x": ROWS}).beyond(baseline - 50 * MIB) > 50 * MIB
 
     def test_wrong_inputs_are_rejected(self, path):
         with pytest.raises(measuring.ModelRejectedError, match="rank"):

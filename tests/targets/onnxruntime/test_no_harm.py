@@ -39,7 +39,7 @@ def needs(tmp_path):
     def measure(feeds, original, *results):
         before = measuring.working_memory(save(original, tmp_path / "in.onnx"), feeds)
         paths = (save(result, tmp_path / "out.onnx") for result in results)
-        after = [measuring.working_memory(path, feeds, before.loaded).working for path in paths]
+        after = [measuring.working_memory(path, feeds).beyond(before.loaded) for path in paths]
         return before.working, *after
 
     return measure

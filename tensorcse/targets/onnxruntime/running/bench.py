@@ -66,7 +66,9 @@ class Bench:
     def resume(self, files: Sequence[Path], feeds: Feeds) -> int:
         """Keep trials on disk until `forget`. Returns how many an earlier run has left there."""
         stats = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-        digest = hashlib.sha256(repr((__version__, stats, self._setting, self._is_local)).encode())
+        digest = hashlib.sha256(
+            repr((__version__, stats, self._setting, not self._cluster)).encode()
+        )
         for name, value in feeds.items():
             digest.update(repr((name, np.shape(value))).encode() + np.asarray(value).tobytes())
         self._journal = user_cache_path("tensorcse") / f"tuning-{digest.hexdigest()[:24]}.jsonl"
@@ -77,6 +79,11 @@ class Bench:
                     key, found = json.loads(line)
                     self._known[key] = found and Measurement(*found)
         return len(self._known)
+
+    @property
+    def killed(self) -> int:
+        """How many trials ran out of memory."""
+        return sum(found is None for found in self._known.values())
 
     def forget(self) -> None:
         if self._journal is not None:
@@ -112,7 +119,9 @@ class Bench:
         if request.model is not None and sample in self._original_seconds:
             limit = time_limits.for_result(self._original_seconds[sample])
         else:
+            slowest = max((max(each.seconds) for each in self._known.values() if each), default=0)
             limit = time_limits.for_original(self._model.proto, feeds)
+            limit = max(limit, time_limits.for_result(slowest)) if slowest else limit
         return partial(
             measuring.working_memory,
             feeds=feeds,
@@ -140,8 +149,7 @@ class Bench:
                 self._loaded = measuring.loaded_memory(path)
 
     def _measured(self, found: Measurement) -> Measured:
-        excess = 0 if self._loaded is None else max(0, found.loaded - self._loaded)
-        return Measured(found.working + excess, found.seconds, found.process_peak)
+        return Measured(found.beyond(self._loaded), found.seconds, found.process_peak)
 
     def _remember(self, key: str, found: Measurement | None) -> None:
         self._known[key] = found

@@ -42,7 +42,7 @@ class Measurement(NamedTuple):
 
     Attributes:
         loaded: The bytes held after loading, with mapped weights whenever they are paged in.
-        working: The further rise over three runs, plus what `loaded` has beyond the baseline.
+        working: The further rise over three runs.
         process_peak: The most that the process held at any time.
         seconds: Of each warm run, if they were timed.
     """
@@ -52,6 +52,11 @@ class Measurement(NamedTuple):
     process_peak: int = 0
     seconds: Sequence[float] = ()
 
+    def beyond(self, original_loaded: int | None) -> int:
+        """The working memory, with all that loading holds beyond what the original's did."""
+        excess = 0 if original_loaded is None else max(0, self.loaded - original_loaded)
+        return self.working + excess
+
 
 def can_measure() -> bool:
     return sys.platform == "linux" and session.is_installed()
@@ -60,13 +65,12 @@ def can_measure() -> bool:
 def working_memory(
     path: Path,
     feeds: Mapping[str, Any],
-    baseline_loaded: int | None = None,
     setting: Setting = _DEFAULT,
     *,
     predicted: int = 0,
     time_limit: float | None = None,
 ) -> Measurement:
-    """`feeds` are arrays; `baseline_loaded` is the `loaded` of the original model.
+    """`feeds` are arrays.
 
     No trial starts if a container has no room for the `predicted` working memory.
     `time_limit` is for each run.
@@ -82,8 +86,7 @@ def working_memory(
             len(seconds) < 2 or (sum(seconds) < _TIMED_SECONDS and len(seconds) < _MOST_TIMED)
         ):
             seconds.append(ask(Trial.run))
-    excess = 0 if baseline_loaded is None else max(0, loaded - baseline_loaded)
-    return Measurement(loaded, max(0, working) + excess, process_peak, seconds)
+    return Measurement(loaded, max(0, working), process_peak, seconds)
 
 
 def loaded_memory(path: Path) -> int:
