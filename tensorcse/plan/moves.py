@@ -56,7 +56,7 @@ class Chunk(Move):
 
     def apply(self, state: State) -> State:
         region = self._find(state)
-        if region is None or len(region.members) != len(self.members):
+        if region is None or {state.steps[b].label for b in region.members} != {*self.members}:
             raise InputError(_MISFIT)
         if self.piece < 1 or self.piece % region.tiling.alignment:
             raise InputError(_MISFIT)

@@ -43,6 +43,9 @@ class Step:
 class Problem:
     """Time is worked out only when it is asked for: most programs need no plan."""
 
+    may_sum = True
+    """Whether a region in inference may add a sum up in pieces."""
+
     def __init__(
         self, function: Function, runtime: Runtime, sample: Sample, *, as_written: bool = False
     ) -> None:

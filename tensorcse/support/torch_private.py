@@ -36,6 +36,7 @@ PLACES = {
     "ProfilerConfig": "torch._C:_profiler.ProfilerConfig",
     "ProfilerState": "torch._C:_profiler.ProfilerState",
     "ExperimentalConfig": "torch._C:_profiler._ExperimentalConfig",
+    "TrainingVerifier": "torch._export.verifier:TrainingIRVerifier",
     # Dynamo
     "dynamo_config": "torch._dynamo:config",
     "dynamo_errors": "torch._dynamo.exc:",

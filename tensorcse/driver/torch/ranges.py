@@ -113,7 +113,8 @@ class _Search:
             runtime.most_pieces = _MOST_TRAINING_PIECES
         # In inference, pieces may overlap, so a short axis only wastes time.
         is_now = request.sizes is None or span.shortest in ({}, request.sizes.now)
-        runtime.shortest = request.numbers.sample(span.shortest)
+        if request.sizes is not None:
+            runtime.shortest = request.numbers.sample(span.shortest)
         runtime.may_overlap = is_now and not self._is_training
         runtime.largest_probed = _PROBED
         self.need = runtime.unplanned_memory(request.original, sample)

@@ -111,8 +111,11 @@ class Finder:
         """As far as `only` allows, which finds a stored region again."""
         while self._frontier:
             self._take_in(*heapq.heappop(self._frontier)[2:])
-            if self._members and not self._frontier and not self._close():
-                return None
+            if self._members and not self._frontier:
+                # A view that is not listed could put others on a path between two members.
+                self._members = {b: self._members[b] for b in self._without_outer_views()}
+                if not self._members or not self._close():
+                    return None
         return self._region(self._without_outer_views())
 
     def _may_join(self, binding: Binding, *, any_view: bool = False) -> bool:

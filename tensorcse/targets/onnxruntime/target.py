@@ -1,5 +1,6 @@
 """An ONNX model in ONNX Runtime, as the driver sees it."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -7,6 +8,7 @@ from tensorcse.cost import fitting
 from tensorcse.cost.learned import LearnedCost
 from tensorcse.cost.roofline import Roofline
 from tensorcse.dialects.onnx.axes import OLDEST_OPSET
+from tensorcse.ir.regions import has_sums
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.plan.planner import Outcome, Planner
 from tensorcse.plan.policies.base import Policy
@@ -16,6 +18,7 @@ from tensorcse.targets.onnxruntime.running.bench import Bench, Feeds, Request
 from tensorcse.targets.target import Measured, Target
 
 _TRUST = 30.0  # this model's own measurements, against the cost model's prior
+_WITH_SUMS = 2  # plans that come before those without
 
 
 class OnnxTarget(Target[Outcome]):
@@ -26,12 +29,21 @@ class OnnxTarget(Target[Outcome]):
     def __init__(self, problem: OnnxProblem, bench: Bench, feeds: Feeds, original: int) -> None:
         self._problem, self._bench, self._feeds, self.original = problem, bench, feeds, original
         self._priced: Problem = problem
-        self._planners: dict[Policy, Planner] = {}
+        self._planners: dict[tuple[Policy, bool], Planner] = {}
 
     def simulate(self, aim: float, policy: Policy, count: int = 1) -> list[Outcome]:
-        if policy not in self._planners:
-            self._planners[policy] = Planner(self._priced, policy)
-        planner = self._planners[policy]
+        """A sum in pieces rounds differently and may fail the check, so it is the last resort."""
+        found = self._plans(aim, policy, count, may_sum=True)
+        if not any(map(has_sums, found[0].state.regions)):
+            return found
+        plain = self._plans(aim, policy, count, may_sum=False)
+        return plain if plain[0].predicted <= aim else [*found[:_WITH_SUMS], *plain][:count]
+
+    def _plans(self, aim: float, policy: Policy, count: int, *, may_sum: bool) -> list[Outcome]:
+        if (policy, may_sum) not in self._planners:
+            (problem := copy.copy(self._priced)).may_sum = may_sum
+            self._planners[policy, may_sum] = Planner(problem, policy)
+        planner = self._planners[policy, may_sum]
         if not aim:
             return planner.leanest()[:count]
         return planner.promising(aim, count) if count > 1 else [planner.within(aim)]

@@ -9,7 +9,9 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from tensorcse.dialects.aten.fake_values import leaves, map_tensors
-from tensorcse.support.torch_private import copy_guards
+from tensorcse.support import torch_private
+
+_IN_PLACE = (torch.ops.aten.add_.Tensor, torch.ops.aten.copy_.default)
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any]) -> ExportedProgram:
@@ -38,6 +40,8 @@ def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProg
         for entry in calls:
             if entry.fqn:  # a submodule may now read values that its signature does not pass
                 entry.signature = None
+    # A region stores its pieces in place, which a decomposed program's verifier refuses.
+    writes = any(node.target in _IN_PLACE for node in module.graph.nodes)
     updated = ExportedProgram(
         module,
         module.graph,
@@ -47,7 +51,7 @@ def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProg
         calls,
         program.example_inputs,
         dict(program.constants),
-        verifiers=program.verifiers,
+        verifiers=[torch_private.TrainingVerifier] if writes else program.verifiers,
     )
-    copy_guards(program, updated)
+    torch_private.copy_guards(program, updated)
     return updated

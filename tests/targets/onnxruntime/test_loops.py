@@ -7,12 +7,14 @@ import onnx
 import pytest
 
 import tensorcse
+from tensorcse.ir.constants import Const
 from tensorcse.onnx_files import writing
 from tensorcse.plan.moves import apply_region
+from tensorcse.targets.onnxruntime.lowering.loops import RegionLoop
 from tests.support.onnx_runs import parse, run
 from tests.support.region_cases import CASES, heads, start_of
 from tests.support.regions import around, in_pieces
-from tests.support.small_models import weight
+from tests.support.small_models import model_of, weight
 
 
 def lowered(model, x, seed="h"):
@@ -71,3 +73,27 @@ def test_a_plan_of_format_version_2_opens(tmp_path):
     changes = {"version": 2, "for_budget": True, "moves": [move]}
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     assert tensorcse.optimize(model, plan=path, check=True)[1].memory.regions == 1
+
+
+def test_a_region_beside_a_fused_sum_replays(tmp_path):
+    program = """m = MatMul(x, w) h = Softmax(m) z = MatMul(h, a) p = MatMul(h, c)
+        q = Softmax<axis = 0>(z) r = Add(p, q) y = LayerNormalization(r, g)"""
+    weights = {"w": weight(8, 512), "a": weight(512, 4), "c": weight(512, 4) / 2, "g": weight(4)}
+    model = model_of(f"g (float[n, 8] x) => (float[n, 4] y) {{ {program} }}", **weights)
+    options = {"inputs": {"x": weight(4096, 8)}, "save_plan": tmp_path / "plan.json"}
+    result, report = tensorcse.optimize(model, memory_budget="min", **options)
+    assert report.memory.regions
+    assert tensorcse.optimize(model, plan=tmp_path / "plan.json")[0] == result
+
+
+@pytest.mark.parametrize("budget", ["10MiB", "min"])
+def test_a_sum_that_fails_the_check_gives_way_to_a_plan_without(budget, monkeypatch):
+    summed = RegionLoop._summed
+    wrong = {"first": Const.of(weight(1, 512))}
+    monkeypatch.setattr(RegionLoop, "_summed", lambda *given: summed(*given)._replace(**wrong))
+    program = "m = MatMul(x, w) h = Softmax(m) s = ReduceSum(h, zero) y = Softmax(s)"
+    text = f"g (float[n, 8] x) => (float[1, 512] y) {{ {program} }}"
+    model = model_of(text, w=weight(8, 512), zero=np.int64([0]))
+    _, report = tensorcse.optimize(model, memory_budget=budget, inputs={"x": weight(4096, 8)})
+    assert report.memory.optimized <= 10 * 2**20
+    assert "round differently" not in str(report)

@@ -105,10 +105,10 @@ def check_plans(model, feeds, seed, plan_file, *, compare=True):
                 got = runner.run(None, feeds[key])
                 assert agree(got, expected[key]) or not compare, (default, key, state.moves)
 
-    plan_file.write_text(stored.Plan("", {}, state.moves, for_budget=True).to_json())
-    again = problem_of(reading.from_proto(model), sample)
-    replayed = again.export(stored.load(plan_file).replay(again))
-    assert writing.to_proto(replayed).SerializeToString() == planned.SerializeToString()
+        plan_file.write_text(stored.Plan("", {}, state.moves, for_budget=True).to_json())
+        again = problem_of(reading.from_proto(model), sample)
+        replayed = again.export(stored.load(plan_file).replay(again))
+        assert writing.to_proto(replayed).SerializeToString() == planned.SerializeToString()
 
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, FOLDS_A_COMPUTED_VALUE}))

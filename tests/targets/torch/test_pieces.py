@@ -45,3 +45,24 @@ def test_an_exported_program_takes_any_length():
     for length in (2048, 2, 77):
         given = torch.randn(length, 16), *inputs[1:]
         torch.testing.assert_close(result.module()(*given), two_heads(*given))
+
+
+def test_an_exported_sum_takes_fewer_rows_than_a_plan_would_have_pieces():
+    def function(x, w):
+        return (x @ w).softmax(1).view(x.shape[0], -1, 4).exp().sum(0)
+
+    x, w, rows = torch.randn(2048, 16), torch.randn(16, 512), {0: torch.export.Dim("rows", min=1)}
+    program = torch.export.export(Wrapped(function), (x, w), dynamic_shapes=((rows, None),))
+    with pytest.warns(UserWarning, match="cannot be met"):
+        result, _ = tensorcse.optimize(program, memory_budget="5%")
+    for each in (result, program.run_decompositions()):
+        torch.testing.assert_close(each.module()(x[:3], w), function(x[:3], w))
+
+
+@pytest.mark.parametrize("function", [two_heads, a_head_and_a_sum])
+def test_a_decomposed_program_takes_a_region(function):
+    inputs = torch.randn(2048, 16), *(torch.randn(shape) / 16 for shape in SHAPES)
+    program = torch.export.export(Wrapped(function), inputs).run_decompositions()
+    result, report = tensorcse.optimize(program, memory_budget="10%")
+    assert report.memory.regions
+    torch.testing.assert_close(result.module()(*inputs), function(*inputs), rtol=1e-4, atol=1e-3)

@@ -43,7 +43,7 @@ class EagerRuntime(Runtime):
     largest_probed = 0
     """The most bytes that a kernel may make, for it to be run to measure its workspace."""
     shortest: Sample | None = None
-    """The least sizes at which every piece is to have rows of its own."""
+    """The least sizes at which every piece is to have rows of its own, where Dynamo guards them."""
     may_overlap = True
     """Whether only the pieces of a sum need that. Others then just repeat work."""
 
@@ -199,7 +199,7 @@ class EagerRuntime(Runtime):
         rows = region.tiling.rows
         if isinstance(rows, int) or (self.may_overlap and not has_sums(region)):
             return self.most_pieces
-        if self.shortest is None or not self.dialect.exact_sizes:  # nothing would guard its rows
+        if self.shortest is None:
             return 1
         units = self.shortest.size(rows) // region.tiling.alignment
         return min(self.most_pieces, units // self._fewest_units)
