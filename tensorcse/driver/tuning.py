@@ -61,10 +61,8 @@ class Tuner[P: Plan]:
         original = self._point(None) if self._trials.of(None) else None
         if chosen is None and original is not None:
             points[None] = original
-        best, limit = (
-            points[None if chosen is None else chosen.key],
-            self.limit if has_budget else None,
-        )
+        best = points[None if chosen is None else chosen.key]
+        limit = self.limit if has_budget else None
         notes = ["The time limit ended the search early."] if self._ran_out_of_time else []
         return Tuning(original, [*points.values()], best, limit, notes=notes)
 

@@ -47,9 +47,8 @@ def proposals(state: State, slot: int, target: float, *, to_the_end: bool) -> li
     if not fits(found):
         wider = list(_around_widest(state, slot, 1))
         found += sized(region for region in wider if region.outputs[1:] and not has_sums(region))
-        if state.problem.may_sum and not fits(
-            found
-        ):  # last, since a sum in pieces rounds differently
+        # Last, since a sum in pieces rounds differently.
+        if state.problem.may_sum and not fits(found):
             found += sized(filter(has_sums, wider))
     return found
 
