@@ -15,7 +15,11 @@ from pathlib import Path
 
 SECTIONS = {
     "onnx": ["onnx_peers core held_out", "onnx_no_harm", "onnx_scale", "onnx_conformance"],
-    "onnx-budgets": ["onnx_budget 25% minilm whisper_encoder t5 deberta unet", "onnx_budget min"],
+    "onnx-budgets": [
+        "onnx_budget 25% minilm whisper_encoder t5 deberta unet",
+        "onnx_budget min core extra held_out",
+    ],
+    "rows": ["wasted_rows"],
     "pytorch": [
         "torch_backend",
         "torch_budget",

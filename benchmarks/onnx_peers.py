@@ -31,7 +31,7 @@ def optimizing(workload: OnnxWorkload, folder: Path) -> dict[str, object]:
     for tool in ("tensorcse", *peers.PEERS):
         target = folder / f"{tool}.onnx"
         used = measure(peers.command(tool, workload.path(), target))
-        if used.status == 0 and _loads(target):
+        if used.status == 0 and peers.loads(target):
             nodes[tool], usage[tool] = peers.operators(target).total(), used
     ours, timed = usage["tensorcse"], [usage[tool] for tool in _TIMED_PEERS if tool in usage]
     best = min(nodes[tool] for tool in peers.PEERS if tool in nodes)
@@ -46,14 +46,6 @@ def optimizing(workload: OnnxWorkload, folder: Path) -> dict[str, object]:
         "MiB": ours.peak_mib,
         "memory ratio": ours.peak_mib / min(peer.peak_mib for peer in timed),
     }
-
-
-def _loads(path: Path) -> bool:
-    try:
-        open_session(str(path), 1)
-    except Exception:  # ONNX Runtime's errors share no base class
-        return False
-    return True
 
 
 def equal_values(path: Path, workload: OnnxWorkload) -> int:

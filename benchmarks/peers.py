@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 
 from benchmarks.processes import TENSORCSE
+from benchmarks.yardsticks.onnx_compare import open_session
 from models.onnx_models import ONNX_MODELS, OnnxWorkload
 
 _ONNXSCRIPT = """
@@ -38,6 +39,14 @@ def command(tool: str, source: Path, target: Path) -> list[str]:
 def workloads(names: list[str]) -> list[OnnxWorkload]:
     """By name or by group; all of them for no name."""
     return [w for w in ONNX_MODELS.values() if not names or w.name in names or w.group in names]
+
+
+def loads(path: Path) -> bool:
+    try:
+        open_session(str(path), 1)
+    except Exception:  # ONNX Runtime's errors share no base class
+        return False
+    return True
 
 
 def operators(path: Path) -> Counter[str]:

@@ -37,6 +37,17 @@ def prompt(rng: Generator, batch: int, length: int) -> Feeds:
     return {"input_ids": token_ids(rng, batch, length)}
 
 
+def padded_text(rng: Generator, batch: int, length: int) -> Feeds:
+    """The padding is token 0."""
+    mask = padded_mask(batch, length)
+    return {"input_ids": token_ids(rng, batch, length) * mask, "attention_mask": mask}
+
+
+def points_on_an_image(rng: Generator, prompts: int) -> Feeds:
+    points = 1000 * rng.random((1, prompts, 1, 2), dtype=np.float32)
+    return {"image_embeddings": normal(rng, 1, 256, 64, 64), "input_points": points}
+
+
 def text(rng: Generator, batch: int, length: int) -> Feeds:
     return {
         "input_ids": token_ids(rng, batch, length),

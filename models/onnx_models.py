@@ -1,7 +1,7 @@
 """The ONNX workloads. Nothing here imports torch until a model has to be exported.
 
 Groups: `core` is the benchmark set, `extra` covers other file formats and operators, and
-`held_out` is for scoring only, never for tuning.
+`held_out` is for scoring only, never for tuning. Those of `rows` compute rows in vain.
 """
 
 from models import arrays
@@ -150,6 +150,37 @@ _WORKLOADS = [
         Exported({"pixel_values": _PLANES}, {"logits": _BATCH}, dynamo=True),
         arrays.image,
         by_size((1, 64, 64), (3, 101, 139), (1, 768, 768)),
+    ),
+    OnnxWorkload(
+        "reranker",
+        "rows",
+        Exported({**_TEXT, "token_type_ids": _SEQUENCE}, {"logits": _BATCH}),
+        arrays.typed_text,
+        by_size((1, 16), (3, 37), (16, 192)),
+    ),
+    OnnxWorkload(
+        "reward_model",
+        "rows",
+        Exported(_TEXT, {"logits": _BATCH}),
+        arrays.padded_text,
+        by_size((1, 16), (3, 37), (8, 256)),
+    ),
+    OnnxWorkload(
+        "sam_decoder",
+        "rows",
+        Exported(
+            {"image_embeddings": (), "input_points": (None, "prompts")},
+            {"iou_scores": (None, "prompts"), "pred_masks": (None, "prompts")},
+        ),
+        arrays.points_on_an_image,
+        by_size((1,), (3,), (16,)),
+    ),
+    OnnxWorkload(
+        "detr",
+        "rows",
+        Exported({"pixel_values": _BATCH}, {"logits": _BATCH}),
+        arrays.image,
+        _IMAGES,
     ),
 ]
 

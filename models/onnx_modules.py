@@ -59,6 +59,19 @@ class CachedDecoder(nn.Module):
         return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
 
 
+class SamDecoder(nn.Module):
+    """Segment Anything's prompt encoder and mask decoder, on an image that is encoded already."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        unused = {"num_hidden_layers": 1, "global_attn_indexes": []}
+        self.model = from_config("SamModel", vision_config=unused)
+
+    def forward(self, image: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.model(image_embeddings=image, input_points=points)
+        return output.iou_scores, output.pred_masks
+
+
 # The layout of DeBERTa-v3-xsmall, with half its layers and a small vocabulary.
 _DEBERTA = {
     "vocab_size": 8000,
@@ -89,6 +102,18 @@ _BART = {
     "encoder_ffn_dim": 2048,
     "decoder_ffn_dim": 2048,
 }
+# The layout of SmolLM2-135M with six layers. It scores the last token that is not padding.
+_REWARD_MODEL = {
+    "vocab_size": 8000,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "pad_token_id": 0,
+    "num_labels": 1,
+}
+_DETR = {"backbone_config": {"model_type": "resnet", "out_features": ["stage4"]}}
 # The default layer scale of 1e-6 would hide every block from a comparison of outputs.
 _CONVNEXT = {"depths": [2, 2, 4, 2], "layer_scale_init_value": 1.0, "num_labels": 1000}
 
@@ -111,4 +136,10 @@ BUILDERS: dict[str, Builder] = {
     ),
     "bart": random_weights("BartForConditionalGeneration", _BART, use_cache=False),
     "convnext": random_weights("ConvNextForImageClassification", _CONVNEXT),
+    "reranker": pretrained("BertForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+    "reward_model": random_weights(
+        "LlamaForSequenceClassification", _REWARD_MODEL, use_cache=False
+    ),
+    "sam_decoder": lambda names: SamDecoder(),
+    "detr": random_weights("DetrForObjectDetection", _DETR),
 }

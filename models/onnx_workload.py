@@ -11,7 +11,7 @@ import numpy as np
 
 from models.arrays import Feeds, MakeFeeds
 
-Group = Literal["core", "extra", "held_out"]
+Group = Literal["core", "extra", "held_out", "rows"]
 Axes = Mapping[str, tuple[str | None, ...]]
 """For each tensor, the names of its leading axes; None and unlisted axes are static."""
 

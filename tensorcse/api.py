@@ -32,6 +32,7 @@ def optimize(
     check: bool = False,
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
+    keep: str | Sequence[str] | None = None,
     memory_budget: str | int | None = None,
     policy: PathLike | None = None,
     plan: PathLike | None = None,
@@ -45,6 +46,7 @@ def optimize(
     check: bool = False,
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
+    keep: str | Sequence[str] | None = None,
     memory_budget: str | int | None = None,
     policy: PathLike | None = None,
     plan: PathLike | None = None,
@@ -73,6 +75,7 @@ def optimize(
     check: bool = False,
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
+    keep: str | Sequence[str] | None = None,
     memory_budget: str | int | None = None,
     policy: PathLike | None = None,
     plan: PathLike | None = None,
@@ -88,6 +91,7 @@ def optimize(
         check: Compare the ONNX result with the original in ONNX Runtime, on invented inputs.
         inputs: Real inputs for the check, by name or as an .npz file. Implies `check`.
         input_shapes: The shapes to expect, by input name. Dynamic sizes stay dynamic.
+        keep: The ONNX outputs that you read, or a slice such as "logits[:, -1:]". Others go.
         memory_budget: The working memory to stay within: "512MiB", "25%", "min", or bytes.
         policy: What chooses the plan: a name such as "heuristic", or a trained policy's file.
         plan: Replay the ONNX memory plan in this file.
@@ -109,7 +113,14 @@ def optimize(
 
         source = Path(model) if isinstance(model, str | os.PathLike) else model
         options = Options(
-            check, inputs, input_shapes or {}, budget, _path(plan), _path(save_plan), policy
+            check,
+            inputs,
+            input_shapes or {},
+            budget,
+            _path(plan),
+            _path(save_plan),
+            policy,
+            keep=keep,
         )
         return optimize_onnx(source, _path(output), options)
 
@@ -119,9 +130,11 @@ def optimize(
             "an ExportedProgram (from torch.export.export) or a GraphModule"
         )
     if check or any(
-        option is not None for option in (output, inputs, input_shapes, plan, save_plan)
+        option is not None for option in (output, inputs, input_shapes, keep, plan, save_plan)
     ):
-        raise InputError("output, check, inputs, input_shapes and plans are for ONNX models only")
+        raise InputError(
+            "output, check, inputs, input_shapes, keep and plans are for ONNX models only"
+        )
 
     from tensorcse.driver.torch import ahead_of_time
 

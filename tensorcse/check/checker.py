@@ -48,9 +48,11 @@ class Checker:
         on_step: Callable[[str], object] = lambda _: None,
         *,
         large: bool = True,
+        is_edited: bool = False,
     ) -> None:
-        self._large = large
-        self._original, self._path, self._on_step = original, path, on_step
+        """With `is_edited`, `path` only names the original, and no longer holds it."""
+        self._large, self._path = large, None if is_edited else path
+        self._original, self._on_step = original, on_step
         self._subject = f"{path or 'the model'}:"
         signature = signature_of(original.proto)
         self._feeds = None if inputs is None else load_feeds(signature, inputs)

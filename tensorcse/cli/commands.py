@@ -25,6 +25,7 @@ def tensorcse() -> None:
 )
 @options.inputs
 @options.input_shape
+@options.keep
 @options.budget
 @options.policy
 @options.save_plan
@@ -37,6 +38,7 @@ def optimize(
     check: bool,
     inputs: Path | None,
     shapes: dict[str, tuple[int, ...]],
+    keep: tuple[str, ...] | None,
     budget: str | None,
     policy: str | None,
     save_plan: Path | None,
@@ -56,7 +58,16 @@ def optimize(
 
     limit = None if budget is None else Budget.parse(budget)
     asked = Options(
-        check, inputs, shapes, limit, plan, save_plan, policy, details=bool(page), page=page
+        check,
+        inputs,
+        shapes,
+        limit,
+        plan,
+        save_plan,
+        policy,
+        details=bool(page),
+        page=page,
+        keep=keep,
     )
     with progress() as on_step:
         _, report = optimize_onnx(source, output, asked, on_step)
@@ -68,6 +79,7 @@ def optimize(
 @click.argument("model", type=FILE)
 @options.inputs
 @options.input_shape
+@options.keep
 @options.budget
 @options.policy
 @options.plan
@@ -77,6 +89,7 @@ def explain(
     model: Path,
     inputs: Path | None,
     shapes: dict[str, tuple[int, ...]],
+    keep: tuple[str, ...] | None,
     budget: str | None,
     policy: str | None,
     plan: Path | None,
@@ -90,7 +103,9 @@ def explain(
     from tensorcse.plan.budget import Budget
 
     limit = None if budget is None else Budget.parse(budget)
-    asked = Options(False, inputs, shapes, limit, plan, None, policy, predict_only=True, page=page)
+    asked = Options(
+        False, inputs, shapes, limit, plan, None, policy, predict_only=True, page=page, keep=keep
+    )
     with progress() as on_step:
         explanation = explain_onnx(model, asked, on_step)
     print_result(explanation, as_json)

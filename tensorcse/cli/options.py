@@ -45,6 +45,13 @@ budget = click.option(
     metavar="512MiB|25%|min",
     help="The working memory to stay within, at the sizes of the inputs.",
 )
+keep = click.option(
+    "--keep",
+    metavar="OUTPUT[SLICE]",
+    multiple=True,
+    callback=lambda _context, _option, values: values or None,
+    help="An output that you read, or a slice such as 'logits[:, -1:]'. Others are dropped.",
+)
 policy = click.option(
     "--policy",
     metavar="NAME|FILE.json",

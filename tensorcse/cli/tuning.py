@@ -12,6 +12,7 @@ from tensorcse.cli import options, output
 @click.argument("target", metavar="[OUT]", type=options.FILE, required=False)
 @options.inputs
 @options.input_shape
+@options.keep
 @options.budget
 @click.option(
     "--maximize",
@@ -38,6 +39,7 @@ def tune(
     target: Path | None,
     inputs: Path | None,
     shapes: dict[str, tuple[int, ...]],
+    keep: tuple[str, ...] | None,
     budget: str | None,
     maximize: str | None,
     threads: int,
@@ -61,7 +63,9 @@ def tune(
 
     gc.enable()
     limit, setting = None if budget is None else Budget.parse(budget), Setting(threads, device)
-    wishes = Wishes(inputs, shapes, limit, maximize, setting, seconds, cluster, save_plan, page)
+    wishes = Wishes(
+        inputs, shapes, limit, maximize, setting, seconds, cluster, save_plan, page, keep
+    )
     with progress(long=True) as on_step:
         tuning = tune_onnx(source, target, wishes, on_step)
     output.print_result(tuning, as_json)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorcse.ir.printer import to_text
 from tensorcse.ir.program import Module
-from tensorcse.plan.sample import Sample
+from tensorcse.ir.sample import Sample
 from tensorcse.support.files import reporting
 from tensorcse.support.staging import staging
 

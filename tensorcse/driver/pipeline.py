@@ -1,14 +1,18 @@
 """The steps between import and export, and their report: the same for every interface."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from tensorcse.ir.program import CALLEE, Module
+from tensorcse.ir.sample import Sample
 from tensorcse.passes.cse import MayMerge, Rewrites
 from tensorcse.passes.lifting import lift, snapshot
+from tensorcse.passes.rows import RowRemoval
+from tensorcse.passes.rows.graph import Setting
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.planner import Outcome
 from tensorcse.plan.state import State
-from tensorcse.report import MemoryReport, Report
+from tensorcse.report import MemoryReport, RemovedRows, Report
 
 
 class Simplified:
@@ -20,13 +24,38 @@ class Simplified:
     """
 
     def __init__(
-        self, module: Module, rewrites: Rewrites | None = None, may_merge: MayMerge | None = None
+        self,
+        module: Module,
+        rewrites: Rewrites | None = None,
+        may_merge: MayMerge | None = None,
+        rows: Callable[[Module], Setting] | None = None,
     ) -> None:
+        """Without `rows`, every operator keeps all its rows."""
         self.module, self._before = module, count_operators(module)
         lift(module)
         self.original = snapshot(module.main)
-        self.changes = simplify(module, rewrites, may_merge=may_merge)
+        self._rows = rows and RowRemoval(rows)
+        self.changes = simplify(module, rewrites, may_merge=may_merge, rows=self._rows)
         self.function = module.main
+
+    def removed_rows(self, sample: Callable[[], Sample]) -> list[RemovedRows]:
+        """Ask before planning, which may give the values other types."""
+        if not (self._rows and self._rows.removed):
+            return []
+        dialect, sizes, found = self.module.dialect, sample(), []
+        whole = sum(dialect.flops(binding, sizes.shape) for binding in self.original.bindings)
+        for region in self._rows.removed:
+            members = list({member.binding: member for member in region.members}.values())
+            flops = sum(
+                dialect.flops(m.binding, sizes.shape) * (1 - m.demand.share(sizes)) for m in members
+            )
+            first, last = (dialect.label(members[index].binding) for index in (0, -1))
+            found.append(
+                RemovedRows(
+                    region.kind, first, last, len(members), round(flops), flops / (whole or 1)
+                )
+            )
+        return sorted(found, key=lambda each: -each.flops)
 
     def report(self) -> Report:
         """Of the module as it is now."""

@@ -56,6 +56,15 @@ class TypeReader:
         self._guarded = guarded
         self._sizes: dict[Any, Size] = {}
 
+    @staticmethod
+    def of(function: Function) -> TypeReader:
+        """For further values, in the symbols of a function that has been imported."""
+        reader = TypeReader(guarded=True)
+        for symbol, number in traced_numbers(function).items():
+            if isinstance(number, torch.SymInt):
+                reader._sizes[fake_values.expression(number)] = sizes.of_factor(symbol)
+        return reader
+
     @property
     def saw_dynamic_sizes(self) -> bool:
         return any(not isinstance(size, int) for size in self._sizes.values())

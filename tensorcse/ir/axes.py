@@ -17,6 +17,7 @@ class Follow(NamedTuple):
         regrouped: The operator is a reshape, so axis and scale follow from the shapes.
         multiple: The kernel takes only a multiple of this many operand rows.
         unbroken: A piece has to be one run of rows, since the call is told where that starts.
+        stretched: Nothing proves that the operand is as long as the result: it may have one row.
     """
 
     axis: int
@@ -25,6 +26,7 @@ class Follow(NamedTuple):
     regrouped: bool = False
     multiple: int = 1
     unbroken: bool = False
+    stretched: bool = False
 
 
 REGROUPED = Follow(0, regrouped=True)
@@ -54,8 +56,10 @@ def through_broadcast(operands: Sequence[Shape | None], result: Shape, axis: int
             follows.append(None)
         elif shape[own] == result[axis]:
             follows.append(Follow(own))
-        else:
+        elif isinstance(shape[own], int) and isinstance(result[axis], int):
             return None
+        else:
+            follows.append(Follow(own, stretched=True))
     return follows
 
 

@@ -10,6 +10,7 @@ from tensorcse.ir.constants import Array
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
 from tensorcse.ir.program import Atom, Attrs, Binding, Body, Var
+from tensorcse.ir.rows import Pick, Place
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
 
@@ -44,6 +45,8 @@ class Loop:
 
 
 Control = Branch | Loop
+Makers = Callable[[Atom | None], Binding | None]
+"""Gives the binding that makes a value."""
 
 
 class Emitter(Protocol):
@@ -143,6 +146,30 @@ class Dialect:
     def sums(self, binding: Binding) -> Sequence[Sum]:
         """The ways in which it can run on pieces of an axis that it sums over."""
         return ()
+
+    def for_last_row(self, binding: Binding, axis: int) -> Binding | None:
+        """A call that has the same last row along that axis, and unlike this one can be trimmed."""
+        return None
+
+    def picks(self, binding: Binding, maker: Makers) -> Pick | None:
+        """The rows of an operand that are its result."""
+        return None
+
+    def scatters(self, binding: Binding, maker: Makers) -> Pick | None:
+        """For the gradient of a pick: the rows of its result that are not just zeros."""
+        return None
+
+    def is_linear(self, binding: Binding, carries: Callable[[Atom], bool], maker: Makers) -> bool:
+        """Whether its results are proportional to the operands that `carries` accepts."""
+        return False
+
+    def copies(self, binding: Binding) -> Sequence[Place]:
+        """Where its result has the same row many times, whatever its operands hold."""
+        return ()
+
+    def reads_sizes(self, binding: Binding) -> bool:
+        """Whether it reads only its operand's shape, and the contents of its result are known."""
+        return False
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         """The arithmetic of a matmul or convolution. Other operators are bound by memory."""

@@ -15,11 +15,11 @@ from tensorcse.driver.onnx.program import OnnxProgram, import_named
 from tensorcse.errors import InputError
 from tensorcse.ir.parser import parse
 from tensorcse.ir.printer import to_text
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.verify import MalformedError, verify
 from tensorcse.onnx_files import reading
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Runtime
-from tensorcse.plan.sample import Sample
 from tensorcse.support.files import Input, data_inputs
 from tensorcse.targets.onnxruntime.lowering.runtime import OnnxRuntime
 from tensorcse.targets.onnxruntime.problem import nominal_shapes

@@ -1,4 +1,4 @@
-"""The fixpoint: share everything that is provably equal."""
+"""The fixpoint: share everything that is provably equal, and drop the rows that are wasted."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from tensorcse.ir.program import Module
 from tensorcse.passes.cse import Changes, MayMerge, Rewrites, cse
 from tensorcse.passes.folding import fold_weights
 from tensorcse.passes.lifting import lift
+from tensorcse.passes.rows import RowRemoval
 
 MAX_ROUNDS = 32
 """Real models settle in two to four. Stopping early loses savings, never correctness."""
@@ -18,6 +19,7 @@ def simplify(
     *,
     after_pass: Callable[[Module], object] = lambda _: None,
     may_merge: MayMerge | None = None,
+    rows: RowRemoval | None = None,
 ) -> Changes:
     """Rewrite `module` in place, and leave every value typed and every function closed."""
     pool, changes = ConstantPool(), Changes()
@@ -31,6 +33,10 @@ def simplify(
         folded = fold_weights(module, pool)
         after_pass(module)
         if not folded and changes.total() == before:
+            if rows is not None and rows.run(module):
+                after_pass(module)
+                continue
+            rows = None
             # Last, because it hides forms that the rules above would have looked through.
             removed = rewrites.restructure(module.main)
             after_pass(module)

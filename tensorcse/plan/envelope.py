@@ -10,10 +10,10 @@ from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom
 from tensorcse.ir.regions import Tiled
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Shape
 from tensorcse.plan.runtime import Holding
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State, coverage
 
 Formula = dict[Shape, float]

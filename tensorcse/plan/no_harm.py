@@ -6,11 +6,11 @@ from dataclasses import replace
 from tensorcse.ir.constants import Const, ConstantPool
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function
+from tensorcse.ir.sample import Sample
 from tensorcse.passes.keys import Keys
 from tensorcse.passes.lifting import rewire, snapshot
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Runtime
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.schedule import proposals
 from tensorcse.plan.state import State
 

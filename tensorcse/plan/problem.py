@@ -9,11 +9,11 @@ from tensorcse.cost.roofline import CostModel
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.dialect import Permit, permits
 from tensorcse.ir.program import BOUNDARY, Binding, Function, boundary_of
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.storage import Storages
 from tensorcse.plan.regions.candidate import Candidate
 from tensorcse.plan.regions.slicing import Slicing
 from tensorcse.plan.runtime import Runtime, Usage
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.timing import Timing
 
 

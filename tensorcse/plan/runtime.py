@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Function, Module
 from tensorcse.ir.regions import Tiled
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
-from tensorcse.plan.sample import Sample
 
 
 class Holding(enum.Enum):

@@ -7,12 +7,12 @@ sharing raises the peak past the allowance, the larger repeats are not merged in
 from collections.abc import Callable
 
 from tensorcse.ir.program import Binding, Function, Module
+from tensorcse.ir.sample import Sample
 from tensorcse.passes.cse import MayMerge
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.no_harm import allowance, as_run
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Runtime
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 
 Model = Callable[[Module], tuple[Runtime, Sample]]

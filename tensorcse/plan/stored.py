@@ -28,6 +28,7 @@ class Plan:
         model: The fingerprint of the program before any rewriting.
         for_budget: If not, there are no moves, and the shapes alone decide the result.
         merging: The policy whose fixed rule decided what is shared, if one did.
+        removes_rows: Whether its moves name the program without its wasted rows. Not in version 1.
     """
 
     model: str
@@ -35,6 +36,7 @@ class Plan:
     moves: tuple[Move, ...]
     for_budget: bool = False
     merging: str | None = None
+    removes_rows: bool = True
 
     def to_json(self) -> str:
         moves = [{"move": type(move).__name__.lower(), **vars(move)} for move in self.moves]
@@ -77,10 +79,10 @@ def _plan(data: dict[str, Any]) -> Plan:
     moves, merging = tuple(map(_move, data["moves"])), data.get("merging")
     if merging is not None and (merging not in NAMES or find_policy(merging).may_merge is None):
         raise ValueError(f"no rule for merging is called {merging!r}")
-    (for_budget,) = _all(bool, [data["for_budget"]])
+    for_budget, removes_rows = _all(bool, [data["for_budget"], data.get("removes_rows", False)])
     if moves and not for_budget:
         raise ValueError("it has moves, but is not for a budget")
-    return Plan(str(data["model"]), shapes, moves, for_budget, merging)
+    return Plan(str(data["model"]), shapes, moves, for_budget, merging, removes_rows)
 
 
 def _move(data: dict[str, Any]) -> Move:

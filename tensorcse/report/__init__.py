@@ -16,6 +16,25 @@ class CheckedRun:
     relative_error: float
 
 
+@dataclass(frozen=True)
+class RemovedRows:
+    """A region that now runs on fewer rows.
+
+    Attributes:
+        kind: The others were "unread", "repeated", or in a backward pass "zero".
+        first, last: Its first and its last node.
+        flops: The arithmetic of matmuls, attention and convolutions that went.
+        share: That over the original's.
+    """
+
+    kind: str
+    first: str
+    last: str
+    operators: int
+    flops: int
+    share: float
+
+
 @dataclass
 class MemoryReport:
     """Working memory in bytes. A figure that was not measured is the simulator's prediction.
@@ -51,6 +70,7 @@ class Report:
         merged: Operators that repeated an earlier one.
         simplified: Operators that were folded or had a simpler form.
         hoisted: Operators that left a branch or a loop.
+        removed_rows: The largest saving first.
         bytes_before: The size of the original's files, if it was read from a file.
         bytes_after: That of the result's files, if it was written to a file.
         data_file: The name of the external data file beside the output, if it has one.
@@ -72,6 +92,7 @@ class Report:
     memory: MemoryReport | None = None
     notes: list[str] = field(default_factory=list)
     details: Details | None = field(default=None, repr=False)
+    removed_rows: list[RemovedRows] = field(default_factory=list)
 
     @property
     def nodes_before(self) -> int:

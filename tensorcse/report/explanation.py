@@ -6,7 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from tensorcse.report import Report
-from tensorcse.report.tables import prediction_source
+from tensorcse.report.tables import prediction_source, row_lines
 from tensorcse.support.text import printable, show_bytes, show_shapes
 
 
@@ -32,6 +32,7 @@ class Explanation:
             "input_shapes": self.input_shapes,
             "cost_model": self.cost_model,
             "memory": memory and asdict(memory),
+            "removed_rows": [asdict(each) for each in report.removed_rows],
             "notes": report.notes,
             "details": report.details and asdict(report.details),
         }
@@ -53,7 +54,7 @@ class Explanation:
         lines = [
             tabulate(rows, headers, colalign=align, disable_numparse=True),
             "",
-            *map(printable, [*self.remarks(), *report.notes]),
+            *map(printable, [*self.remarks(), *row_lines(report), *report.notes]),
             "",
             str(report.details),
         ]

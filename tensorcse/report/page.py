@@ -77,9 +77,8 @@ def _tuning(tuning: Tuning) -> Iterator[str]:
 
 
 def _report(report: Report) -> Iterator[str]:
-    yield from map(
-        _paragraph, [*(tables.memory_lines(report.memory) if report.memory else ()), *report.notes]
-    )
+    memory = tables.memory_lines(report.memory) if report.memory else ()
+    yield from map(_paragraph, [*tables.row_lines(report), *memory, *report.notes])
     details = report.details or Details(None, None, [])
     if details.before and details.after:
         yield "<h2>Memory over time</h2>"

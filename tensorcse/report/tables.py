@@ -7,11 +7,15 @@ from tabulate import SEPARATING_LINE, tabulate
 from tensorcse.report import MemoryReport, Report
 from tensorcse.support.text import printable, show_bytes, show_shapes
 
+_MOST_REGIONS = 8
+
 
 def render(report: Report) -> str:
     lines = [operators(report)]
     if report.data_file is not None:
         lines += ["", f"External data: {printable(report.data_file)}"]
+    if report.removed_rows:
+        lines += ["", *map(printable, row_lines(report))]
     if report.memory is not None:
         lines += ["", *memory_lines(report.memory)]
     if report.notes:
@@ -22,6 +26,21 @@ def render(report: Report) -> str:
             shapes = printable(show_shapes(run.input_shapes))
             lines.append(f"  relative error {run.relative_error:.1e} at {shapes}")
     return "\n".join(lines)
+
+
+def row_lines(report: Report) -> list[str]:
+    removed = report.removed_rows
+    flops, share = sum(each.flops for each in removed), sum(each.share for each in removed)
+    lines = [
+        f"  {each.share:.1%} in {each.kind} rows: {each.operators} operators, "
+        f"from {each.first} to {each.last}"
+        for each in removed[:_MOST_REGIONS]
+    ]
+    if len(removed) > _MOST_REGIONS:
+        lines.append(f"  and {len(removed) - _MOST_REGIONS} more regions")
+    return (
+        [f"Arithmetic removed: {share:.1%}, or {flops / 1e9:,.3g} GFLOP", *lines] if lines else []
+    )
 
 
 def memory_lines(memory: MemoryReport) -> list[str]:

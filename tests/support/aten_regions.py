@@ -8,9 +8,9 @@ from tensorcse.dialects.aten import calls
 from tensorcse.exporters.fx import export_graph
 from tensorcse.importers.fx import import_graph
 from tensorcse.importers.fx_types import traced_sizes
+from tensorcse.ir.sample import Sample
 from tensorcse.plan.moves import apply_region
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.targets.torch.eager.runtime import EagerRuntime
 from tests.support.regions import in_pieces, upstream

@@ -1,17 +1,28 @@
 """The answers that the passes get about PyTorch's operators."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from tensorcse.dialects.aten import arithmetic, axes, calls, layouts, movement, sums, tables
+from tensorcse.dialects.aten import (
+    arithmetic,
+    axes,
+    calls,
+    layouts,
+    linearity,
+    movement,
+    rows,
+    sums,
+    tables,
+)
 from tensorcse.dialects.aten.effects import Effects, effects
 from tensorcse.ir import sizes
 from tensorcse.ir.axes import Follows, Sum
-from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Permit
+from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Makers, Permit
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
 from tensorcse.ir.program import Atom, Attrs, Binding
+from tensorcse.ir.rows import Pick, Place
 from tensorcse.ir.types import UNKNOWN, Type
 
 
@@ -146,6 +157,37 @@ class AtenDialect(Dialect):
     def sums(self, binding: Binding) -> Sequence[Sum]:
         schema = self.schemas[binding.op]
         return list(sums.sums(binding, schema)) if schema else ()
+
+    def _call(self, binding: Binding, names: Container[str]) -> axes.Call | None:
+        schema = self.schemas[binding.op]
+        if schema is None or schema.name not in names or not binding.results:
+            return None
+        is_typed = all(a.type.shape is not None for a in (*binding.uses(), binding.defines()[0]))
+        return axes.Call(binding, schema) if is_typed else None
+
+    def for_last_row(self, binding: Binding, axis: int) -> Binding | None:
+        call = self._call(binding, tables.ATTENTION)
+        return rows.for_last_query(call, axis) if call else None
+
+    def picks(self, binding: Binding, maker: Makers) -> Pick | None:
+        call = self._call(binding, rows.PICKING)
+        return rows.picks(call, maker) if call else None
+
+    def scatters(self, binding: Binding, maker: Makers) -> Pick | None:
+        call = self._call(binding, rows.SCATTERING)
+        return rows.scatters(call, maker) if call else None
+
+    def is_linear(self, binding: Binding, carries: Callable[[Atom], bool], maker: Makers) -> bool:
+        schema = self.schemas[binding.op]
+        return schema is not None and linearity.is_linear(binding, schema, carries, maker)
+
+    def copies(self, binding: Binding) -> Sequence[Place]:
+        call = self._call(binding, rows.COPYING)
+        return rows.copies(call) if call else ()
+
+    def reads_sizes(self, binding: Binding) -> bool:
+        is_reader = binding.op in ("aten.sym_size.int", "aten.sym_numel.default")
+        return is_reader and binding.defines()[0].type.contents is not None
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         schema = self.schemas[binding.op]

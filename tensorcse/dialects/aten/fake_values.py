@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -103,6 +103,13 @@ def evaluate(node: fx.Node, mode: torch_private.FakeTensorMode) -> Any:
         return source.meta["val"]
 
     assert callable(node.target)
+    with tracing(mode):
+        return node.target(*fx.map_arg(node.args, value), **fx.map_arg(node.kwargs, value))
+
+
+@contextmanager
+def tracing(mode: torch_private.FakeTensorMode) -> Iterator[None]:
+    """Operators give fake values, and add no guard."""
     with ExitStack() as stack:
         for context in (
             mode,
@@ -113,7 +120,7 @@ def evaluate(node: fx.Node, mode: torch_private.FakeTensorMode) -> Any:
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
         stack.enter_context(torch.no_grad())
-        return node.target(*fx.map_arg(node.args, value), **fx.map_arg(node.kwargs, value))
+        yield
 
 
 def set_value(node: fx.Node, value: object) -> None:

@@ -17,6 +17,7 @@ from tensorcse.ir.types import Shape, Type, static
 _PRIMS_CAST = "prims.convert_element_type.default"
 _RESHAPES = ("aten.view.default", "aten._unsafe_view.default", "aten.unsqueeze.default")
 _CASTS = ("aten._to_copy.default", "aten.to.dtype", _PRIMS_CAST)
+_CONTIGUOUS = Opaque(repr(torch.contiguous_format))
 _COPIES = ("aten.clone.default", "aten.cat.default", *_CASTS)
 
 
@@ -63,7 +64,8 @@ def _view_form(binding: Binding, schema: Schema, source: Atom, rank: int) -> For
 def _copy_form(binding: Binding, schema: Schema, source: Atom, rank: int) -> Form | None:
     arguments = calls.with_defaults(binding, schema)
     options = {name for name, value in arguments.items() if value not in (None, False)} - {"self"}
-    if binding.op == "aten.clone.default" and not options:
+    is_dense = arguments.get("memory_format") == _CONTIGUOUS and layouts.is_contiguous(source.type)
+    if binding.op == "aten.clone.default" and (is_dense or not options):
         return Identity(source)
     if binding.op in _CASTS and options <= {"a", "dtype"}:
         dtype = arguments["dtype"]
@@ -75,7 +77,7 @@ def _copy_form(binding: Binding, schema: Schema, source: Atom, rank: int) -> For
     return None
 
 
-def _size(binding: Binding, argument: Any) -> Size | None:
+def size_of(binding: Binding, argument: Any) -> Size | None:
     if isinstance(argument, Slot):
         (atom,) = calls.atoms_in(binding, argument)
         return atom.type.contents[0] if atom.type.contents else None
@@ -83,7 +85,7 @@ def _size(binding: Binding, argument: Any) -> Size | None:
 
 
 def _stated_shape(binding: Binding, arguments: tuple[Any, ...]) -> Shape | None:
-    stated = (_size(binding, argument) for argument in arguments)
+    stated = (size_of(binding, argument) for argument in arguments)
     shape = tuple(size for size in stated if size is not None and sizes.at_most(0, size))
     return shape if len(shape) == len(arguments) else None
 
@@ -92,7 +94,7 @@ def _position(binding: Binding, argument: Any, extent: Size) -> Size | None:
     """An end of a slice, from the start of its axis and within it."""
     if argument is None or argument == sys.maxsize:
         return extent
-    if (index := _size(binding, argument)) is None:
+    if (index := size_of(binding, argument)) is None:
         return None
     if sizes.at_most(index, -1):
         index = extent + index

@@ -4,14 +4,15 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from tensorcse.dialects.onnx import axes, evaluation, forms, inference, operators
+from tensorcse.dialects.onnx import axes, evaluation, forms, inference, operators, rows
 from tensorcse.dialects.onnx.node import NO_ANSWER, Node, elements
 from tensorcse.ir.axes import Follows, Sum
 from tensorcse.ir.constants import Array, Const
-from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Permit
+from tensorcse.ir.dialect import Branch, Control, Dialect, Emitter, Loop, Makers, Permit
 from tensorcse.ir.facts import Facts
 from tensorcse.ir.forms import Form
 from tensorcse.ir.program import Atom, Attrs, Binding, Body, Function, Opaque, Var
+from tensorcse.ir.rows import Pick, Place
 from tensorcse.ir.types import UNKNOWN, Type
 
 _MAX_INFERRED_CALL = 5_000  # bindings, with those of nested calls; larger calls stay untyped
@@ -188,6 +189,24 @@ class OnnxDialect(Dialect):
             return axes.sums(self.node(binding, Facts())) if is_known else ()
         except NO_ANSWER:
             return ()
+
+    def picks(self, binding: Binding, maker: Makers) -> Pick | None:
+        try:
+            is_known = binding.op in rows.PICKING and self.opset >= axes.OLDEST_OPSET
+            return rows.picks(self.node(binding, Facts()), maker) if is_known else None
+        except NO_ANSWER:
+            return None
+
+    def copies(self, binding: Binding) -> Sequence[Place]:
+        try:
+            is_known = binding.op in rows.COPYING and self.opset >= axes.OLDEST_OPSET
+            return rows.copies(self.node(binding, Facts())) if is_known else ()
+        except NO_ANSWER:
+            return ()
+
+    def reads_sizes(self, binding: Binding) -> bool:
+        is_reader = binding.op in ("Shape", "Size")
+        return is_reader and all(var.type.contents is not None for var in binding.defines())
 
     def flops(self, binding: Binding, shape: Callable[[Atom], tuple[int, ...]]) -> float:
         return axes.flops(binding, shape)

@@ -184,6 +184,10 @@ def contents(node: Node, result: Type) -> Shape | None:
         values = [sizes.product(known(elements(node.operand())))]
     elif node.op == "Cast" and node.dtype() == result.dtype:
         return node.operand().type.contents
+    elif node.op == "OneHot" and node.attr("axis") == -1:  # how `repeat_interleave` is exported
+        (index,), (off, on) = known(node.ints("indices", 0)), known(elements(node.operand(2)))
+        hot = range(shape[-1])[index]
+        values = [on if position == hot else off for position in range(shape[-1])]
     elif node.op in _MOVES:
         moved = _MOVES[node.op](node, _object_arrays(node), shape)
         return tuple(np.asarray(moved, object).ravel().tolist())

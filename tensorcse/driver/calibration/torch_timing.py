@@ -17,8 +17,8 @@ from tensorcse.driver.torch.planning import TorchPlanning, with_private_reshapes
 from tensorcse.driver.torch.ranges import MakeRuntime
 from tensorcse.ir import sizes
 from tensorcse.ir.program import Function, Module
+from tensorcse.ir.sample import Sample
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.support.timing import interleaved, typical
 from tensorcse.targets.torch.eager import compiler

@@ -14,11 +14,12 @@ from tensorcse.driver.pipeline import count_operators, memory_report, rounding_n
 from tensorcse.driver.trials import OnStep, Trials
 from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.ir.program import Function
+from tensorcse.ir.sample import Sample
+from tensorcse.onnx_files.keeping import keeping
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.plan import stored
 from tensorcse.plan.planner import Outcome
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.report import CheckedRun, MemoryReport, Report
 from tensorcse.support.text import show_bytes
@@ -33,6 +34,7 @@ from tensorcse.targets.onnxruntime.problem import (
     sample_of,
     unknown_sizes,
 )
+from tensorcse.targets.onnxruntime.rewrites.rows import LIKELY_SIZES, likely_sample
 from tensorcse.targets.onnxruntime.running import measuring
 from tensorcse.targets.onnxruntime.running.bench import Bench, Request
 from tensorcse.targets.onnxruntime.running.measuring import can_measure
@@ -55,10 +57,15 @@ class Job:
         options: Options,
         on_step: OnStep,
     ) -> None:
-        self._module, self._model, self._path = import_named(model, path), model, path
-        self._options, self._on_step = options, on_step
-        self._asked = asked = Asked(options, self._module, model)
+        self._file = path if options.keep is None else None  # which holds just this model
+        model = model if options.keep is None else keeping(model, options.keep)
+        self._model, self._path, self._options, self._on_step = model, path, options, on_step
         self._scratch = None if output is None else output.parent
+        self._start(removes_rows=True)
+
+    def _start(self, *, removes_rows: bool) -> None:
+        self._module, options = import_named(self._model, self._path), self._options
+        self._asked = asked = Asked(options, self._module, self._model)
         self._may_run, self._checks = can_measure() and not options.predict_only, asked.checks
         self._original_fits, self._keeps_original = options.original_fits, False
         self._naming = Naming.APART
@@ -68,7 +75,8 @@ class Job:
         self._predicted_after = 0  # where the result is no state's, as the planner would write it
         self._notes: list[str] = []
         merging = None if asked.policy.may_merge is None else asked.policy.name
-        self.chosen = stored.Plan(asked.fingerprint, {}, (), merging=merging)
+        removes_rows &= asked.replayed is None or asked.replayed.removes_rows
+        self.chosen = stored.Plan(asked.fingerprint, {}, (), False, merging, removes_rows)
         self._skip_check_at_fixed_sizes()
 
     def run(self) -> Report:
@@ -76,10 +84,21 @@ class Job:
         if self._keeps_existing_plan():
             self._keeps_original, counts = True, count_operators(self._module)
             return Report(counts, counts, notes=self._notes)
-        self._program = program = OnnxProgram(self._module, self._asked.merging())
-        memory, report = self._plan(), program.report()
+        self._program = program = OnnxProgram(
+            self._module, self._asked.merging(), removes_rows=self.chosen.removes_rows
+        )
+        removed, memory, report = program.removed_rows(self._sample), self._plan(), program.report()
+        if removed and self._keeps_original and memory is None:
+            self._start(removes_rows=False)
+            self._notes.append("Wasted rows stay: without them, the model needs more memory.")
+            return self.run()
+        report.removed_rows = removed
         if self._keeps_original:
             report = Report(report.before, report.before)
+        elif removed and self._asked.feeds is None and input_sizes(self._module):
+            self._notes.append(
+                f"Arithmetic is counted at {LIKELY_SIZES}; --input-shape sets others."
+            )
         report.memory, report.notes = memory, [*self._notes, *rounding_notes(self._state)]
         if self._options.details or self._options.predict_only:
             from tensorcse.driver.details import details
@@ -88,6 +107,11 @@ class Job:
             merges = () if self._keeps_original else program.changes.merges
             report.details = details(self._module.dialect, self._unplanned, merges, *states)
         return report
+
+    def _sample(self) -> Sample:
+        if self._asked.feeds is None:
+            return likely_sample(self._module)
+        return sample_of(self._module, self._asked.shapes())
 
     def _keeps_existing_plan(self) -> bool:
         """Simplifying would undo fences, and loops hide the sizes that a new plan would need."""
@@ -105,7 +129,7 @@ class Job:
             found = None
             if self._may_run:
                 with advising_real_inputs():
-                    bench, original = Bench(self._model, self._path), Request("original", None, 0)
+                    bench, original = Bench(self._model, self._file), Request("original", None, 0)
                     (found,) = bench.run([original], self._asked.feeds or {})
             if found is None or found.working > budget.in_bytes(found.working):
                 has = "" if found is None else f", which needs {show_bytes(found.working)}"
@@ -176,7 +200,7 @@ class Job:
         """No state if the original is within the budget, and no plan is as lean."""
         from tensorcse.targets.onnxruntime.target import OnnxTarget
 
-        budget, bench = self._options.budget, Bench(self._model, self._path, self._scratch)
+        budget, bench = self._options.budget, Bench(self._model, self._file, self._scratch)
         assert budget is not None
         target = OnnxTarget(problem, bench, self._asked.feeds or {}, predicted)
         trials, measured = Trials(target, self._on_step, measures=self._may_run), None
@@ -275,7 +299,15 @@ class Job:
 
             fits = self._original_fits
             inputs, shapes = (self._asked.given, self._asked.given_shapes) if fits else (None, {})
-            checker = Checker(self._model, self._path, inputs, shapes, self._on_step, large=fits)
+            checker = Checker(
+                self._model,
+                self._path,
+                inputs,
+                shapes,
+                self._on_step,
+                large=fits,
+                is_edited=self._file is None,
+            )
             self._checked = checker.run(result, staged)
         return self._checked
 

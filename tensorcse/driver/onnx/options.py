@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -47,6 +46,7 @@ class Options:
     details: bool = False
     original_fits: bool = True
     page: Path | None = None
+    keep: str | Sequence[str] | None = None
 
 
 class Asked:
@@ -95,7 +95,7 @@ class Asked:
     def _load(self, path: Path) -> stored.Plan:
         plan = stored.load(path)
         if plan.model != self.fingerprint:
-            raise InputError(f"{path}: the plan was made for another model")
+            raise InputError(f"{path}: the plan was made for another model, or another --keep")
         with naming(f"{path}: the plan does not fit this model's"):
             require_shapes(signature_of(self._model.proto), plan.input_shapes)
         return plan
@@ -150,8 +150,10 @@ def _policy_and_plan(options: Options) -> tuple[Policy, Path | None]:
         choice = None
     if choice is not None and plan is not None:
         raise InputError("a saved plan has made its choices; leave the policy out")
-    if choice and isinstance(choice, str | os.PathLike) and choice not in NAMES:
-        with suppress(InputError):  # as a policy, it gets its own message
-            if stored.FORMAT.describes(stored.FORMAT.read(Path(choice))):
-                plan, choice = Path(choice), None
+    if (
+        isinstance(choice, str | os.PathLike)
+        and choice not in NAMES
+        and stored.is_plan(Path(choice))
+    ):
+        plan, choice = Path(choice), None
     return find_policy(choice), plan

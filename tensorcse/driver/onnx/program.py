@@ -15,15 +15,23 @@ from tensorcse.passes.cse import MayMerge
 from tensorcse.targets.onnxruntime.lowering.runtime import OnnxRuntime
 from tensorcse.targets.onnxruntime.problem import OnnxProblem, Shapes, default_shapes, sample_of
 from tensorcse.targets.onnxruntime.rewrites import OnnxRewrites
+from tensorcse.targets.onnxruntime.rewrites.rows import OnnxSetting
 from tensorcse.targets.onnxruntime.running.bench import Feeds
 from tensorcse.targets.onnxruntime.source import as_loaded
 
 
 class OnnxProgram(Simplified):
     def __init__(
-        self, module: Module, may_merge: MayMerge | None = None, device: str = "cpu"
+        self,
+        module: Module,
+        may_merge: MayMerge | None = None,
+        device: str = "cpu",
+        *,
+        removes_rows: bool = True,
     ) -> None:
-        super().__init__(module, OnnxRewrites(module), may_merge)
+        super().__init__(
+            module, OnnxRewrites(module), may_merge, OnnxSetting if removes_rows else None
+        )
         self.runtime = OnnxRuntime(module, None, device)
 
     @cached_property

@@ -3,6 +3,7 @@
 import math
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -19,6 +20,7 @@ from tensorcse.driver.trials import OnStep, Trials
 from tensorcse.driver.tuning import Tuner
 from tensorcse.errors import BudgetError, CheckError, InputError
 from tensorcse.onnx_files import reading
+from tensorcse.onnx_files.keeping import keeping
 from tensorcse.plan import stored
 from tensorcse.plan.budget import Budget
 from tensorcse.plan.planner import Outcome
@@ -48,6 +50,7 @@ class Wishes:
     cluster: str | None = None
     save_plan: Path | None = None
     page: Path | None = None
+    keep: Sequence[str] | None = None
 
 
 def tune_onnx(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> Tuning:
@@ -56,8 +59,8 @@ def tune_onnx(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep
     job = _Job(source, output, wishes, on_step)
     with executor(wishes.cluster) if wishes.cluster else nullcontext() as cluster:
         scratch, setting = output and output.parent, wishes.setting._replace(timed=True)
-        bench = Bench(job.model, source, scratch, setting, cluster)
-        resumed = bench.resume([source, *job.model.data_files], job.feeds)
+        bench = Bench(job.model, None if wishes.keep else source, scratch, setting, cluster)
+        resumed = bench.resume([source, *job.model.data_files], job.feeds, wishes.keep)
         try:
             with advising_real_inputs():
                 tuning = job.run(bench, deadline)
@@ -74,7 +77,8 @@ def tune_onnx(source: Path, output: Path | None, wishes: Wishes, on_step: OnStep
 class _Job:
     def __init__(self, source: Path, output: Path | None, wishes: Wishes, on_step: OnStep) -> None:
         self._source, self._output, self._wishes, self._on_step = source, output, wishes, on_step
-        self.model = model = reading.read(source)
+        model = reading.read(source)
+        self.model = keeping(model, wishes.keep) if wishes.keep else model
         files = Options(inputs=wishes.inputs, save_plan=wishes.save_plan, page=wishes.page)
         require_files(model, source, output, files)
         if plan_marks(model):
@@ -191,6 +195,7 @@ class _Job:
                     save_plan=wishes.save_plan,
                     details=wishes.page is not None,
                     original_fits=original_fits,
+                    keep=wishes.keep,
                 )
                 try:
                     return plan, optimize_onnx(

@@ -9,7 +9,6 @@ from torch.export import ExportedProgram
 from tensorcse.driver.torch.planning import TorchPlanning
 from tensorcse.errors import InputError
 from tensorcse.exporters.fx import export_graph
-from tensorcse.importers.fx import import_graph
 from tensorcse.report import Report
 from tensorcse.targets.torch import exported
 from tensorcse.targets.torch.eager.runtime import EagerRuntime
@@ -21,7 +20,8 @@ def optimize_exported(
     """A budget says that the program is for inference, even if its parameters need gradients."""
     planning = TorchPlanning(EagerRuntime, memory_budget, policy)
     module, report = planning.optimize(
-        lambda: import_graph(program.graph_module, "export"),
+        program.graph_module,
+        "export",
         for_inference=planning.budget is not None,
     )
     planning.warn()

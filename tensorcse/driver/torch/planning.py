@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ from tensorcse.importers.fx import Runtime, import_graph
 from tensorcse.importers.fx_types import traced_sizes
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var, boundary_of
+from tensorcse.ir.sample import Sample
 from tensorcse.passes.cse import MayMerge
 from tensorcse.passes.lifting import rewire, snapshot
 from tensorcse.plan import sharing
@@ -31,12 +33,12 @@ from tensorcse.plan.budget import Budget
 from tensorcse.plan.no_harm import allowance, keep_apart
 from tensorcse.plan.policies import find_policy
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.report import MemoryReport, Report
 from tensorcse.report.details import Details
 from tensorcse.support.text import show_bytes
 from tensorcse.targets.torch.eager.runtime import EagerRuntime
+from tensorcse.targets.torch.rows import AtenSetting
 from tensorcse.targets.torch.training.early_gradients import with_early_gradients
 
 _NOTABLE = 1.05  # of one need over another
@@ -75,22 +77,23 @@ class TorchPlanning:
 
     def rewrite(self, graph: fx.GraphModule, runtime: Runtime) -> tuple[Module, Report]:
         """In place."""
-        module, report = self.optimize(lambda: import_graph(graph, runtime))
+        module, report = self.optimize(graph, runtime)
         export_in_place(module)
         return module, report
 
     def optimize(
-        self, load: Callable[[], Module], *, for_inference: bool = False
+        self, graph: fx.GraphModule, runtime: Runtime, *, for_inference: bool = False
     ) -> tuple[Module, Report]:
-        module = load()
+        module = (load := partial(import_graph, graph, runtime))()
+        rows = partial(AtenSetting, model=self._runtime, kind=runtime, keeps_gaps=not self.budget)
         training = module.dialect.differentiated and not for_inference
         merging = self.policy.may_merge and self.policy.merging(Sample(traced_sizes(module.main)))
-        report, original = self._optimize(module, merging, training=training)
+        report, original = self._optimize(module, merging, rows, training=training)
         if training and not merging and report.merged:
             most = sharing.harmless_merging(original, module, load, self._model)
             if most is not None:
                 merging = sharing.at_most(most, self._model(module := load())[1])
-                report, original = self._optimize(module, merging, training=True)
+                report, original = self._optimize(module, merging, rows, training=True)
         if self.budget is None and self.plain_need is not None:
             plain, traced = self._needs(module, original)
             if traced > allowance(plain):
@@ -107,12 +110,21 @@ class TorchPlanning:
         return self._runtime(module, sample := Sample(traced_sizes(module.main))), sample
 
     def _optimize(
-        self, module: Module, merging: MayMerge | None, *, training: bool
+        self,
+        module: Module,
+        merging: MayMerge | None,
+        rows: Callable[[Module], AtenSetting],
+        *,
+        training: bool,
     ) -> tuple[Report, Function]:
-        program, self._state = Simplified(module, may_merge=merging), None
+        program, self._state = Simplified(module, None, merging, rows), None
+        removed = program.removed_rows(lambda: Sample(traced_sizes(program.original)))
         memory = None if training else self._plan(module, program.original)
         report, self._merges = program.report(), program.changes.merges
         report.memory, report.notes = memory, rounding_notes(self._state)
+        planned = self._state.problem.function.bindings if self._state else ()
+        if set(program.original.bindings).isdisjoint(planned):  # else it is the last resort
+            report.removed_rows = removed
         if self.detailed:
             report.details = self._details(program, training=training)
         return report, program.original

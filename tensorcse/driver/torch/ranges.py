@@ -9,6 +9,7 @@ import torch
 from tensorcse.cost import profiles
 from tensorcse.driver.torch.traffic import Sizes, Span
 from tensorcse.ir.program import Function, Module, boundary_of
+from tensorcse.ir.sample import Sample
 from tensorcse.plan import envelope
 from tensorcse.plan.bisection import Bisection
 from tensorcse.plan.budget import Budget
@@ -16,7 +17,6 @@ from tensorcse.plan.envelope import Formula
 from tensorcse.plan.planner import Outcome, Planner
 from tensorcse.plan.policies.base import Policy
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.plan.training import TrainingPlanner
 from tensorcse.targets.torch.eager.runtime import EagerRuntime

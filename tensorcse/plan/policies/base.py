@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tensorcse.errors import InputError
 from tensorcse.ir.program import Binding
+from tensorcse.ir.sample import Sample
 from tensorcse.passes.cse import MayMerge
 from tensorcse.plan.decisions import Choice, Decision
 from tensorcse.plan.options import Features
-from tensorcse.plan.sample import Sample
 
 _NO_TIME = 1e-6
 

@@ -134,6 +134,8 @@ def _alignment(binding: Binding, follows: Follows, cuts: Sequence[Cut | None]) -
 
 
 def _through(follow: Follow, cut: Cut, operand: Atom, result: Var) -> Cut | None:
+    if follow.stretched:
+        return None
     if follow.regrouped:
         before, after = operand.type.shape, result.type.shape
         return None if before is None or after is None else _through_reshape(cut, before, after)

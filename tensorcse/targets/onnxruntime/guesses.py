@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from tensorcse.ir.program import Atom, Module
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Factor, Symbol
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.onnxruntime.lowering.assumptions import input_sizes, nested_factors
 
 _BATCHES = (1, 8)  # the steps of the arena recur at each doubling, so these stand for more

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from tensorcse.ir.program import Function
+from tensorcse.ir.sample import Sample
 from tensorcse.plan import no_harm
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.schedule import proposals
 from tensorcse.plan.state import State
 from tensorcse.targets.onnxruntime.guesses import Guesses

@@ -12,6 +12,7 @@ from tensorcse.dialects.onnx.axes import OLDEST_OPSET
 from tensorcse.dialects.onnx.code import Code
 from tensorcse.ir import sizes
 from tensorcse.ir.program import Atom, Body, Function, Module
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Factor
 from tensorcse.ir.types import UNKNOWN
 from tensorcse.onnx_files import writing
@@ -19,7 +20,6 @@ from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.passes.dead_code import remove_dead_code
 from tensorcse.passes.lifting import nest
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.targets.onnxruntime.export import export_onnx
 from tensorcse.targets.onnxruntime.lowering.assumptions import Assumptions, input_sizes

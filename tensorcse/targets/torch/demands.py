@@ -76,15 +76,20 @@ def _calls(piece: Binding, whole: Binding, window: Window, out: Builder) -> list
     return [*own.bindings, piece]
 
 
-def _unfit_operands(member: Binding, window: Window) -> list[int]:
-    schema = read_schema(member.op)
+def dense_and_aligned(binding: Binding) -> tuple[set[int], set[int]]:
+    """The indices of the operands that have to be the one, and the other."""
+    schema = read_schema(binding.op)
     assert schema is not None
-    given = calls.given_arguments(member, schema)
+    given = calls.given_arguments(binding, schema)
     dense, aligned = (
         set(calls.slots(tuple(map(given.get, table.get(schema.name, ())))))
         for table in (_DENSE, _ALIGNED)
     )
-    unfit = []
+    return dense, aligned
+
+
+def _unfit_operands(member: Binding, window: Window) -> list[int]:
+    (dense, aligned), unfit = dense_and_aligned(member), []
     for index in sorted(dense | aligned):
         cut = cut_of(atom := member.operands[index])
         if atom is None or cut is None:

@@ -9,9 +9,9 @@ from tensorcse.dialects.aten.building import Builder, Number
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Function, Opaque, Var
 from tensorcse.ir.regions import Region
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.torch import demands
 from tensorcse.targets.torch.windows import Window, shape_of, verify_cover
 

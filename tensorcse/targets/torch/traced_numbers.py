@@ -12,9 +12,9 @@ from tensorcse.dialects.aten import fake_values
 from tensorcse.importers.fx_types import traced_numbers
 from tensorcse.ir import sizes
 from tensorcse.ir.program import Function
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size, Symbol
 from tensorcse.plan.envelope import Formula
-from tensorcse.plan.sample import Sample
 
 Number = int | torch.SymInt
 Point = Mapping[str, int]

@@ -10,9 +10,9 @@ from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Function, Slot, Var
 from tensorcse.ir.regions import CoverageError, Region, Tiling
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Shape, Type
-from tensorcse.plan.sample import Sample
 
 
 def windows(tiling: Tiling, least_units: int, *, disjoint: bool = False) -> list[Window]:

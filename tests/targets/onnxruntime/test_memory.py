@@ -11,10 +11,10 @@ from onnx import numpy_helper
 
 from tensorcse.importers.onnx import import_onnx
 from tensorcse.ir.program import Function
+from tensorcse.ir.sample import Sample
 from tensorcse.onnx_files import reading, writing
 from tensorcse.passes.simplify import simplify
 from tensorcse.plan.runtime import Holding, Planned
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.onnxruntime.export import export_onnx
 from tensorcse.targets.onnxruntime.memory import OnnxRuntimeModel
 from tensorcse.targets.onnxruntime.memory.arena import Arena, Block, pattern_bytes

@@ -12,9 +12,9 @@ from models.attention_kernels import attend
 from tensorcse.dialects.aten import calls, layouts
 from tensorcse.exporters.fx import export_graph
 from tensorcse.importers.fx import import_graph
+from tensorcse.ir.sample import Sample
 from tensorcse.plan.moves import apply_region
 from tensorcse.plan.problem import Problem
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.targets.torch.eager.runtime import EagerRuntime
 from tests.support.aten_regions import HEADS, MASK, claimed_axes, grouped_product, scaled_product

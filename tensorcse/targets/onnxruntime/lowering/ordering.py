@@ -7,8 +7,8 @@ from itertools import pairwise
 from tensorcse.dialects.onnx import OnnxDialect
 from tensorcse.dialects.onnx.code import Code
 from tensorcse.ir.program import Atom, Binding, Function
+from tensorcse.ir.sample import Sample
 from tensorcse.plan.runtime import Holding
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.onnxruntime.lowering import fences
 from tensorcse.targets.onnxruntime.lowering.runtime import OnnxRuntime
 from tensorcse.targets.onnxruntime.memory.order import file_order

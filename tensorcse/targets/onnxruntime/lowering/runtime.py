@@ -10,11 +10,11 @@ from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
 from tensorcse.ir.regions import Region
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.types import Type
 from tensorcse.passes.dead_code import remove_dead_code
 from tensorcse.passes.lifting import rewire
 from tensorcse.plan.runtime import Holding, Planned
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.onnxruntime.lowering import fences, loops
 from tensorcse.targets.onnxruntime.lowering.assumptions import Assumptions
 from tensorcse.targets.onnxruntime.memory import OnnxRuntimeModel

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tensorcse.ir.program import Atom
-from tensorcse.plan.sample import Sample
+from tensorcse.ir.sample import Sample
 from tensorcse.targets.onnxruntime.memory.arena import Block, Trace, after_three_runs
 
 

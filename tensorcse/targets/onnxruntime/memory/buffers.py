@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tensorcse.ir.program import Atom, Binding, Function, Var
 from tensorcse.ir.regions import Region
+from tensorcse.ir.sample import Sample
 from tensorcse.plan.runtime import Holding, Usage
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.onnxruntime.memory.arena import Block
 from tensorcse.targets.onnxruntime.memory.kernels import temporaries
 

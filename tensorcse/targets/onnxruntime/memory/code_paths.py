@@ -7,7 +7,7 @@ from itertools import pairwise
 from tensorcse.cost.kernels import LOOKUP
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Binding
-from tensorcse.plan.sample import Sample
+from tensorcse.ir.sample import Sample
 
 _LOOKUPS = ("Gather", "GatherElements", "GatherND", "Shape", "Size", "Slice")
 _ALONG_AN_AXIS = {"ArgMax", "CumSum", "Gather", "GatherElements", "LogSoftmax", "Softmax"}

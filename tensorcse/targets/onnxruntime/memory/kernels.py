@@ -8,9 +8,9 @@ from tensorcse.dialects.onnx.operators import RANDOM, RESHAPES, SOFTMAXES
 from tensorcse.ir import sizes
 from tensorcse.ir.constants import Const
 from tensorcse.ir.program import Atom, Binding, Var
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.types import Type
 from tensorcse.plan.runtime import Holding, Usage
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.onnxruntime.memory.fusions import Fusions
 from tensorcse.targets.onnxruntime.memory.graph import Graph
 from tensorcse.targets.onnxruntime.memory.shapes import IN_PLACE_EVERYWHERE, IN_PLACE_ON_CPU

@@ -7,9 +7,9 @@ from functools import cache, cached_property
 
 from tensorcse.dialects.onnx import OnnxDialect
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.types import Type
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.onnxruntime.lowering.assumptions import input_sizes
 from tensorcse.targets.onnxruntime.lowering.loops import LOOPS_CARRY_SEQUENCES
 from tensorcse.targets.onnxruntime.memory import shapes

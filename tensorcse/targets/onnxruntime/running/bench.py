@@ -63,11 +63,11 @@ class Bench:
         self._loaded: int | None = None
         self._original_seconds: dict[str, float] = {}
 
-    def resume(self, files: Sequence[Path], feeds: Feeds) -> int:
+    def resume(self, files: Sequence[Path], feeds: Feeds, edits: object = None) -> int:
         """Keep trials on disk until `forget`. Returns how many an earlier run has left there."""
         stats = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
         digest = hashlib.sha256(
-            repr((__version__, stats, self._setting, not self._cluster)).encode()
+            repr((__version__, stats, edits, self._setting, not self._cluster)).encode()
         )
         for name, value in feeds.items():
             digest.update(repr((name, np.shape(value))).encode() + np.asarray(value).tobytes())

@@ -7,7 +7,7 @@ import torch
 from tensorcse.dialects.aten import layouts, tables
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.ir.program import Atom, Binding
-from tensorcse.plan.sample import Sample
+from tensorcse.ir.sample import Sample
 
 _COPY_UNLESS_CONTIGUOUS = tables.names(
     "aten",

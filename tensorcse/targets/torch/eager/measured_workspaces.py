@@ -12,7 +12,7 @@ from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.operators import find_target
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import Atom, Binding
-from tensorcse.plan.sample import Sample
+from tensorcse.ir.sample import Sample
 from tensorcse.targets.torch.allocations import Profiler
 
 _SMALLEST = 1 << 14  # bytes of operands and results, below which no workspace matters

@@ -11,11 +11,11 @@ from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Function, Module, Var, boundary_of
 from tensorcse.ir.regions import Region, Tiled, has_sums
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Shape, Type
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Runtime, Usage
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.targets.torch import demands
 from tensorcse.targets.torch.eager import estimated_workspaces, measured_workspaces

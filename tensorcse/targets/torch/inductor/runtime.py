@@ -14,9 +14,9 @@ from tensorcse.dialects.aten.effects import written_copies
 from tensorcse.ir.dialect import Permit
 from tensorcse.ir.program import BOUNDARY, Atom, Binding, Function, Module, Var, boundary_of
 from tensorcse.ir.regions import Region
+from tensorcse.ir.sample import Sample
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.targets.torch.eager import estimated_workspaces
 from tensorcse.targets.torch.eager.runtime import EagerRuntime
@@ -28,8 +28,8 @@ Buffers = frozenset[Atom]
 _INLINED = tables.FILLS | tables.FROM_A_SEED | tables.names("prims", "iota rev")
 _INLINED |= tables.names(
     "aten",
-    """_unsafe_index _unsafe_masked_index constant_pad_nd copy embedding gather index repeat
-    scalar_tensor select_scatter slice_scatter""",
+    """_unsafe_index _unsafe_masked_index constant_pad_nd copy embedding empty_strided gather
+    index repeat scalar_tensor select_scatter slice_scatter""",
 )
 """Besides pointwise operators, those that become a formula in the kernels of their users."""
 _GENERATED = tables.REDUCTIONS | {"aten.cat", *tables.POOLS}

@@ -19,9 +19,9 @@ from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.dialects.aten.fake_values import is_dense
 from tensorcse.ir.program import Atom, Binding, Function, Var, boundary_of
 from tensorcse.ir.regions import Region
+from tensorcse.ir.sample import Sample
 from tensorcse.plan.problem import Problem
 from tensorcse.plan.runtime import Holding, Planned, Usage
-from tensorcse.plan.sample import Sample
 from tensorcse.plan.state import State
 from tensorcse.support.torch_private import SCHEDULER_HOOK, V
 from tensorcse.targets.torch.inductor.compiler import source_hash

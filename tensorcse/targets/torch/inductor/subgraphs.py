@@ -11,9 +11,9 @@ from tensorcse.importers.fx import RETURNS
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.program import Atom, Binding, Body, Function, Opaque, Slot, Var
 from tensorcse.ir.regions import Region
+from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import UNKNOWN
-from tensorcse.plan.sample import Sample
 from tensorcse.support import torch_private
 from tensorcse.targets.torch import demands
 from tensorcse.targets.torch.inductor.ops import CALLED, DENSE, ROWS

@@ -9,34 +9,21 @@ true gradient, which scales its results once it is known.
 """
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
+from tensorcse.dialects.aten import AtenDialect, layouts
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.ir.dialect import Permit
-from tensorcse.ir.program import Atom, Binding, Function, Slot, Var, boundary_of
+from tensorcse.ir.program import Atom, Binding, Function, Var, boundary_of
+from tensorcse.ir.sample import Sample
 from tensorcse.passes.lifting import rewire
-from tensorcse.plan.sample import Sample
 from tensorcse.targets.torch.pieces import constant
 
 _FULL_RANGE = ("float32", "float64", "bfloat16")  # float16 needs the scale of the true gradient
 _WIDE_SHARE = 0.75  # of the widest value's elements
-
-_LINEAR_IN_FIRST = tables.names(
-    "aten",
-    """_log_softmax_backward_data _softmax_backward_data _to_copy _unsafe_view alias clone detach
-    expand mean neg nll_loss_backward permute reshape select select_backward sigmoid_backward slice
-    slice_backward squeeze sum t tanh_backward transpose unsqueeze""",
-) | {"prims.convert_element_type"}
-_LINEAR_OVERLOADS = tables.names("aten", "div.Scalar div.Tensor view.default")
-_PRODUCTS = tables.names("aten", "bmm mm mul")
-_COMBINATIONS = tables.names(
-    "aten", "add cat constant_pad_nd masked_fill scatter_add select_scatter slice_scatter sub where"
-)
-_TERMS = ("self", "other", "src", "tensors", "value")
 
 
 def with_early_gradients(passes: Function, dialect: AtenDialect, sample: Sample) -> Function | None:
@@ -115,43 +102,14 @@ def _linear_values(
 ) -> set[Atom] | None:
     """Those that depend on the gradient, if all of them are proportional to it."""
     scaled: set[Atom] = {gradient}
-    zeros = {
-        var for binding in (*forward, *early) if _is_zero(binding) for var in binding.defines()
-    }
+    makers: dict[Atom | None, Binding] = {var: b for b in (*forward, *early) for var in b.defines()}
     for binding in early:
         if Permit.DUPLICATE not in dialect.permits(binding):
             return None
         if scaled.isdisjoint(binding.uses()):
             continue
         fits = all(var.type.dtype in _FULL_RANGE for var in binding.defines())
-        if not (fits and _is_linear(binding, scaled, zeros, dialect)):
+        if not (fits and dialect.is_linear(binding, scaled.__contains__, makers.get)):
             return None
         scaled.update(binding.defines())
     return scaled
-
-
-def _is_zero(binding: Binding) -> bool:
-    name, attrs = calls.operator_name(binding), binding.attrs
-    filled = name in ("aten.full", "aten.scalar_tensor")
-    return (filled and attrs.get("fill_value", attrs.get("s")) == 0) or name in (
-        "aten.zeros",
-        "aten.new_zeros",
-    )
-
-
-def _is_linear(binding: Binding, scaled: Set[Atom], zeros: Set[Var], dialect: AtenDialect) -> bool:
-    name, carries = calls.operator_name(binding), [atom in scaled for atom in binding.operands]
-    if (schema := dialect.schemas[binding.op]) is None:
-        return False
-    arguments = calls.with_defaults(binding, schema)
-    if name in _LINEAR_IN_FIRST or binding.op in _LINEAR_OVERLOADS:
-        # A number in first place is no operand, and makes the divisor of `div` the first.
-        return arguments[schema.parameters[0].name] == Slot(0) and not any(carries[1:])
-    if name in _PRODUCTS:
-        return sum(carries) == 1
-    if name not in _COMBINATIONS:
-        return False
-    terms = tuple(arguments[name] for name in _TERMS if name in arguments)
-    numbers = [term for term in terms if not isinstance(term, Slot | tuple)]
-    atoms = calls.atoms_in(binding, terms)
-    return all(n == 0 for n in numbers) and all(a in scaled or a in zeros for a in atoms)

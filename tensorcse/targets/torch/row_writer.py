@@ -1,0 +1,287 @@
+"""Writes ATen operators on fewer rows. Each is traced, so that its strides are PyTorch's own."""
+
+from collections.abc import Sequence, Set
+from typing import Any
+
+import torch
+
+from tensorcse.dialects.aten import AtenDialect, calls, fake_values, layouts, tables
+from tensorcse.dialects.aten.building import Builder, Number
+from tensorcse.dialects.aten.operators import find_target
+from tensorcse.importers.fx import Origin, Runtime
+from tensorcse.importers.fx_types import SEVERAL, TypeReader, traced_sizes
+from tensorcse.ir import sizes
+from tensorcse.ir.program import Atom, Binding, Body, Module, Slot, Var
+from tensorcse.ir.rows import Lookup, Range
+from tensorcse.ir.sample import Sample
+from tensorcse.ir.sizes import Size
+from tensorcse.ir.types import UNKNOWN, Shape, Type
+from tensorcse.passes.rows.demands import shape_of
+from tensorcse.passes.rows.writer import UnwritableError, Writer
+from tensorcse.targets.torch import demands
+from tensorcse.targets.torch.pieces import constant
+from tensorcse.targets.torch.traced_numbers import TracedNumbers
+
+
+def strides_of(atom: Atom) -> Shape:
+    return layout.strides if isinstance(layout := atom.type.layout, layouts.Strided) else ()
+
+
+def overlapping_axes(atom: Atom) -> list[int]:
+    strides = enumerate(strides_of(atom))
+    return [axis for axis, stride in strides if stride == 0 and shape_of(atom)[axis] not in (0, 1)]
+
+
+class _Tracer(Builder):
+    """Gives each call its fake value and its types, and the place of `origin` in the model."""
+
+    origin: Binding
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module.main.params)
+        assert isinstance(module.dialect, AtenDialect)
+        self._schemas, self._mode = (
+            module.dialect.schemas,
+            fake_values.find_mode(module.origin.graph),
+        )
+        self._types, self._traced = TypeReader.of(module.main), TracedNumbers(module.main)
+        self.values: dict[Atom, Any] = {}
+
+    def call(
+        self, op: str, type: Type = UNKNOWN, bodies: Sequence[Body] = (), /, **arguments: Any
+    ) -> Var:
+        super().call(op, **arguments)
+        binding = self.bindings[-1]
+        if phase := self.origin.attrs.get(calls.PHASE):
+            binding.attrs = {**binding.attrs, calls.PHASE: phase}
+        given, value = self.trace(binding)
+        items = value if isinstance(value, SEVERAL) else [value]
+        binding.results = [Var(self._types.type(item)) for item in items]
+        self.values.update(zip(binding.defines(), items, strict=True))
+        types = tuple(atom.type for atom in binding.uses())
+        binding.origin = Origin(self.origin.origin.node, op, binding.attrs, types, given, value)
+        return binding.defines()[0]
+
+    def retype(self, binding: Binding) -> None:
+        _, value = self.trace(binding)
+        items = value if isinstance(value, SEVERAL) else [value]
+        for var, item in zip(binding.defines(), items, strict=True):
+            self.values[var] = item
+            var.type = var.type._replace(layout=self._types.type(item).layout)
+
+    def trace(self, binding: Binding) -> tuple[tuple[Any, ...], Any]:
+        schema, target = self._schemas[binding.op], find_target(binding.op)
+        assert target is not None
+        with fake_values.tracing(self._mode):
+            given = tuple(map(self._value, binding.uses()))
+            encoded = calls.given_arguments(binding, schema).items()
+            named = {name: calls.decode(value, given, sequence=list) for name, value in encoded}
+            return given, target(**named) if schema else target(*named.values())
+
+    def _value(self, atom: Atom) -> Any:
+        if atom not in self.values:
+            value = atom.origin.meta.get("val") if atom.origin is not None else None
+            self.values[atom] = value if self._describes(value, atom) else self._like(atom.type)
+        return self.values[atom]
+
+    def _describes(self, value: object, atom: Atom) -> bool:
+        """A value on fewer rows still has the node of the whole."""
+        if isinstance(value, torch.Tensor):
+            return self._types.type(value) == atom.type or not self._knows(atom.type)
+        return value is not None
+
+    def _knows(self, type: Type) -> bool:
+        return all(map(self.can_compute, type.shape or ()))
+
+    def _like(self, type: Type) -> Any:
+        number = self._traced.number
+        if type.layout == layouts.NUMBER and type.contents:
+            return number(type.contents[0])
+        if not isinstance(layout := type.layout, layouts.Strided):
+            raise UnwritableError
+        shape, strides = ([*map(number, each or ())] for each in (type.shape, layout.strides))
+        dtype = getattr(torch, str(type.dtype))
+        return torch.empty_strided(shape, strides, dtype=dtype, device=layout.device)
+
+
+class AtenWriter(Writer):
+    """The values in `exact` keep their strides. Others keep the order of their axes in memory."""
+
+    def __init__(self, module: Module, kind: Runtime, exact: Set[Atom]) -> None:
+        assert isinstance(module.dialect, AtenDialect)
+        self._function, self._dialect, self._kind = module.main, module.dialect, kind
+        self._exact, self._out = exact, _Tracer(module)
+        self._sample = Sample(traced_sizes(module.main))
+        self._defined: dict[Var, Var] = {}
+
+    def _call(self, op: str, /, **arguments: Any) -> Var:
+        self._out.origin = self.origin
+        return self._out.call(op, **arguments)
+
+    def _numbers(self, shape: Sequence[Size]) -> list[Number]:
+        if not all(map(self._out.can_compute, shape)):
+            raise UnwritableError
+        self._out.origin = self.origin
+        return [*map(self._out.number, shape)]
+
+    def written(self) -> list[Binding]:
+        bindings, self._out.bindings = self._out.bindings, []
+        return bindings
+
+    def reshape(self, atom: Atom, shape: Shape) -> Atom:
+        if shape_of(atom) == shape:
+            return atom
+        return self._call("aten.reshape.default", self=atom, shape=self._numbers(shape))
+
+    def expand(self, atom: Atom, shape: Shape) -> Atom:
+        return self._call("aten.expand.default", self=atom, size=self._numbers(shape))
+
+    def pick(self, atom: Atom, axis: int, rows: Range | Lookup, shape: Shape) -> Atom:
+        if isinstance(rows, Range) and rows.is_index:
+            return self._call("aten.select.int", self=atom, dim=axis, index=rows.start)
+        if isinstance(rows, Range) or rows.kind == "slice":
+            start, end, step = (*rows[:2], 1) if isinstance(rows, Range) else rows.arguments
+            return self._call(
+                "aten.slice.Tensor", self=atom, dim=axis, start=start, end=end, step=step
+            )
+        indices = self._indices(rows, axis, shape)
+        if rows.kind == "index":
+            picked = self._call("aten.index.Tensor", self=atom, indices=[*[None] * axis, *indices])
+            return self.reshape(picked, shape)
+        if rows.kind == "gather":
+            return self._call("aten.gather.default", self=atom, dim=axis + 1, index=indices[0])
+        return self._call("aten.index_select.default", self=atom, dim=axis, index=indices[0])
+
+    def _indices(self, rows: Lookup, axis: int, shape: Shape) -> list[Atom]:
+        given: Any = rows.arguments
+        if rows.kind != "gather":
+            return [self.reshape(index, shape_of(index) or (1,)) for index in given]
+        return [
+            self.expand(
+                self.reshape(given[0], (*rows.counts, *[1] * len(shape[axis + 2 :]))), shape
+            )
+        ]
+
+    def scatter(self, atom: Atom, axis: int, rows: Range | Lookup, shape: Shape) -> Atom:
+        if isinstance(rows, Range):
+            lead = rows.start if rows.start >= 0 else shape[axis] + rows.start
+            trail = shape[axis] - lead - shape_of(atom)[axis]
+            widths = self._numbers([*[0, 0] * len(shape[axis + 1 :]), lead, trail])
+            return self._call("aten.constant_pad_nd.default", self=atom, pad=widths)
+        zeros = self._call(
+            "aten.full.default", size=self._numbers(shape), fill_value=0, **_like(atom)
+        )
+        indices = self._indices(rows, axis, part := shape_of(atom))
+        if rows.kind == "gather":
+            return self._call(
+                "aten.scatter_add.default", self=zeros, dim=axis + 1, index=indices[0], src=atom
+            )
+        return self._call(
+            "aten.index_put.default",
+            self=zeros,
+            indices=[*[None] * axis, *indices],
+            values=self.reshape(atom, (*part[: axis + 1], *part[axis + len(indices) :])),
+            accumulate=True,
+        )
+
+    def rerun(
+        self, binding: Binding, operands: Sequence[Atom | None], shapes: Sequence[Shape | None]
+    ) -> list[Var]:
+        operands = list(operands)
+        for index in sorted(set().union(*demands.dense_and_aligned(binding))):
+            if operands[index] is not binding.operands[index]:
+                operands[index] = self._call("aten.clone.default", self=operands[index])
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, Slot):
+                return operands[value.index]
+            return tuple(map(filled, value)) if isinstance(value, tuple) else value
+
+        given = calls.given_arguments(binding, self._dialect.schemas[binding.op])
+        arguments = {name: filled(value) for name, value in given.items()}
+        self._call(self._resized(binding, arguments, shapes[0]), **arguments)
+        results = self._out.bindings[-1].defines()
+        for new, old in zip(results, binding.defines(), strict=True):
+            new.name, new.origin = old.name, old.origin
+        return results
+
+    def _resized(self, binding: Binding, arguments: dict[str, Any], shape: Shape | None) -> str:
+        """Changes the arguments, and returns the operator to call."""
+        name, whole = calls.operator_name(binding), shape_of(binding.results[0])
+        if shape is None:
+            return binding.op
+        if name in tables.RESHAPES:  # a slice may lack the strides that a view needs
+            arguments.pop("size", None)
+            arguments["shape"] = self._numbers(shape)
+            return "aten.reshape.default"
+        if "N" in arguments:
+            (arguments["N"],) = self._numbers(shape[:1])
+        elif name in tables.SIZED:
+            arguments["size"] = self._numbers(shape)
+        elif places := self._dialect.copies(binding):
+            for axis, _, outer, inner, _ in places:
+                count = sizes.exact_quotient(shape[axis], outer * inner)
+                if (
+                    shape[axis] != whole[axis]
+                    and count is not None
+                    and self._is_whole(binding, arguments)
+                ):
+                    self._with_copies(arguments, axis, count)
+        return binding.op
+
+    def _is_whole(self, binding: Binding, arguments: dict[str, Any]) -> bool:
+        return arguments.get("self", arguments.get("tensors", [None])[0]) is binding.operands[0]
+
+    def _with_copies(self, arguments: dict[str, Any], axis: int, count: Size) -> None:
+        (number,) = self._numbers([count])
+        if "tensors" in arguments:
+            arguments["tensors"] = arguments["tensors"][:number]
+        elif isinstance(counts := arguments["repeats"], tuple):
+            arguments["repeats"] = (*counts[:axis], number, *counts[axis + 1 :])
+        else:
+            arguments["repeats"] = number
+
+    def define(self, var: Var, atom: Atom) -> None:
+        shape, strides = shape_of(atom), strides_of(var)
+        if var not in self._exact:
+            strides = layouts.dense_strides(
+                shape, layouts.memory_order(var.type, self._sample.size)
+            )
+        if strides_of(atom) != strides:
+            atom = self._copy(atom, strides)
+        self._defined[var] = self._call("aten.alias.default", self=atom)
+        self._out.bindings[-1].results = [var]
+
+    def _copy(self, atom: Atom, strides: Shape) -> Atom:
+        """Inductor would fix dynamic strides in `copy_strided`, and autograd does not know it."""
+        stride = self._numbers(strides)
+        if self._kind == "eager":
+            return self._call("prims.copy_strided.default", a=atom, stride=stride)
+        size = self._numbers(shape_of(atom))
+        empty = self._call("aten.empty_strided.default", size=size, stride=stride, **_like(atom))
+        op = "aten.copy.default" if self._kind == "inductor" else "aten.copy_.default"
+        return self._call(op, self=empty, src=atom)
+
+    def define_sizes(self, var: Var) -> None:
+        (number,) = self._numbers(var.type.contents or ())
+        self._call("operator.add", arg0=number, arg1=0)
+        self._out.bindings[-1].results = [var]
+
+    def commit(self) -> None:
+        """Views of a value that has lost its gaps have other strides too."""
+        changed: set[Atom] = set()
+        for var, new in self._defined.items():
+            self._out.values[var] = self._out.values[new]
+            if var.type.layout != new.type.layout:
+                var.type = var.type._replace(layout=new.type.layout)
+                changed.add(var)
+        for binding in self._function.bindings if changed else ():
+            is_plain = binding.op.startswith(tables.BUILT_IN)
+            if is_plain and not changed.isdisjoint(self._dialect.aliases(binding)):
+                self._out.retype(binding)
+                changed.update(binding.defines())
+
+
+def _like(atom: Atom) -> dict[str, Any]:
+    dtype, device = getattr(torch, str(atom.type.dtype)), torch.device(layouts.device(atom.type))
+    return {"dtype": constant(dtype), "device": constant(device)}
