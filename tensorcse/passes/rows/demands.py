@@ -79,6 +79,7 @@ class Member(NamedTuple):
         operands: None for one that is read whole.
         summed: The results that are sums over the rows, and so stay whole.
         as_run: The call that it becomes, if that is another.
+        vanishes: Those rows are one of its operands.
     """
 
     binding: Binding
@@ -87,6 +88,7 @@ class Member(NamedTuple):
     is_reshape: bool = False
     summed: Sequence[int] = ()
     as_run: Binding | None = None
+    vanishes: bool = False
 
     def reads(self) -> Iterator[tuple[Atom, Demand]]:
         pairs = zip(self.binding.operands, self.operands, strict=True)

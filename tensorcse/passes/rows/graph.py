@@ -105,7 +105,8 @@ class Graph:
     def saving(self, member: Member) -> float:
         if member.is_reshape:
             return 0.0
-        return self.seconds(member.binding) - self.seconds(member.binding, member)
+        rest = 0.0 if member.vanishes else self.seconds(member.binding, member)
+        return self.seconds(member.binding) - rest
 
     def copying(self, atom: Atom, demand: Demand | None = None) -> float:
         return self.setting.kernel_seconds(

@@ -68,7 +68,7 @@ class _Rewriting:
             for var in results
         ]
         pieces: list[Atom]
-        if self._region.kind == "zero" and binding in self._seeds:
+        if member.vanishes:
             pieces = [out.reshape(self._seeds[binding].pick.atom, shapes[0] or ())]
         else:
             pairs = zip(binding.operands, member.operands, strict=True)

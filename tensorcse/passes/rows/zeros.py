@@ -33,7 +33,7 @@ def find(graph: Graph) -> Iterator[Shrinking]:
         member = _member(graph, binding, nonzero)
         if member is None and (seed := _seed(graph, binding)):
             seeds[binding] = seed
-            member = Member(binding, seed.demand, [None] * len(binding.operands))
+            member = Member(binding, seed.demand, [None] * len(binding.operands), vanishes=True)
         if member is not None:
             members.append(member)
             rows = (var for i, var in enumerate(binding.results) if i not in member.summed)

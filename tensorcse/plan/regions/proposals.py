@@ -46,10 +46,15 @@ def proposals(state: State, slot: int, target: float, *, to_the_end: bool) -> li
     )
     if not fits(found):
         wider = list(_around_widest(state, slot, 1))
-        found += sized(region for region in wider if region.outputs[1:] and not has_sums(region))
+
+        def gaining(regions: Iterable[Candidate]) -> list[Proposal]:
+            """A long one may lower a later, higher peak, and keep better regions out of it."""
+            return [proposal for proposal in sized(regions) if proposal[0].peak < state.live[slot]]
+
+        found += gaining(region for region in wider if region.outputs[1:] and not has_sums(region))
         # Last, since a sum in pieces rounds differently.
         if state.problem.may_sum and not fits(found):
-            found += sized(filter(has_sums, wider))
+            found += gaining(filter(has_sums, wider))
     return found
 
 
