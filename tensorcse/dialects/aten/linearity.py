@@ -37,6 +37,8 @@ def is_linear(
 ) -> bool:
     name, carrying = schema.name, list(map(carries, binding.uses()))
     arguments = calls.with_defaults(binding, schema)
+    if "float" not in str(binding.defines()[0].type.dtype if binding.results else None):
+        return False
     if name in _LINEAR_IN_FIRST or binding.op in _LINEAR_OVERLOADS:
         # A number in first place is no operand, and makes the divisor of `div` the first.
         return arguments[schema.parameters[0].name] == Slot(0) and not any(carrying[1:])

@@ -50,8 +50,7 @@ class RowRemoval:
                 self.removed.append(region)
         function = graph.function
         function.bindings = [new for old in function.bindings for new in accepted.get(old, [old])]
-        for writer in writers:
-            writer.commit()
+        graph.setting.commit(writers)
         return bool(accepted)
 
 

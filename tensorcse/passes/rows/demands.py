@@ -172,6 +172,8 @@ def upstream(dialect: Dialect, binding: Binding, demand: Demand) -> Member | Non
     follows = dialect.follows(as_run or binding, place.axis)
     if follows is None:
         return None
+    if isinstance(rows, Lookup) and rows != ONE_COPY and not any(follows):
+        return None  # nothing would read the indices, and refuse one that is out of range
     result = shape_of(binding.defines()[0])
     if follows and follows[0] and follows[0].regrouped:
         moved = place.after_reshape(result, shape_of(binding.operands[0]))

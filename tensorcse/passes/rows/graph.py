@@ -1,8 +1,8 @@
 """A function as the search for wasted rows sees it, and what it needs to know of the target."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 
@@ -39,6 +39,9 @@ class Setting(ABC):
     def may_replace(self, pick: Binding) -> bool:
         """Whether nothing could tell that its result is no longer part of a larger tensor."""
         return True
+
+    def commit(self, writers: Sequence[Writer]) -> None:  # noqa: B027 - optional
+        """Called once their bindings are in the function."""
 
     def repeats_of_input(self, param: Atom) -> list[Place]:
         return []
@@ -81,9 +84,20 @@ class Graph:
 
     def base(self, atom: Atom) -> Atom:
         """What it may be a view of, or itself."""
-        while (maker := self.maker.get(atom)) and self.is_alias(maker):
-            atom = self.dialect.aliases(maker)[0]
-        return atom
+        return self._bases.get(atom, atom)
+
+    @cached_property
+    def _bases(self) -> dict[Atom, Atom]:
+        bases: dict[Atom, Atom] = {}
+        for binding in filter(self.is_alias, self.function.bindings):
+            source = self.dialect.aliases(binding)[0]
+            bases.update(dict.fromkeys(binding.defines(), bases.get(source, source)))
+        return bases
+
+    @cached_property
+    def returned_views(self) -> Counter[Atom]:
+        """How many results there are of each base."""
+        return Counter(map(self.base, self.returned))
 
     def share(self, demand: Demand | None) -> float:
         return 1.0 if demand is None else demand.share(self.setting.sample)

@@ -42,7 +42,9 @@ def _seeds(graph: Graph) -> Iterator[Seed]:
         if pick is None or pick.atom not in graph.maker or pick.atom in graph.returned:
             continue
         seed = seed_of(binding, pick, shape_of(pick.atom))
-        if seed and graph.is_pure(binding) and graph.setting.may_replace(binding):
+        if seed is None or graph.returned_views[graph.base(pick.atom)] > 1:  # they may overlap
+            continue
+        if graph.is_pure(binding) and graph.setting.may_replace(binding):
             yield seed
 
 

@@ -14,7 +14,7 @@ class UnwritableError(Exception):
 
 
 class Writer(ABC):
-    """Serves one region, and changes nothing before `commit`. Each `shape` is the result's."""
+    """Serves one region, and changes nothing that exists. Each `shape` is the result's."""
 
     origin: Binding
     """What is being rewritten."""
@@ -61,6 +61,3 @@ class Writer(ABC):
 
     def offer(self, atom: Atom) -> None:  # noqa: B027 - optional
         """From here on, sizes may be read from this value."""
-
-    def commit(self) -> None:  # noqa: B027 - optional
-        """Called once its bindings are in the function."""

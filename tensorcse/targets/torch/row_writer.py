@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 
-from tensorcse.dialects.aten import AtenDialect, calls, fake_values, layouts, tables
+from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
-from tensorcse.dialects.aten.operators import find_target
-from tensorcse.importers.fx import Origin, Runtime
-from tensorcse.importers.fx_types import SEVERAL, TypeReader, traced_sizes
+from tensorcse.importers.fx import Runtime
 from tensorcse.ir import sizes
-from tensorcse.ir.program import Atom, Binding, Body, Module, Slot, Var
+from tensorcse.ir.program import Atom, Binding, Body, Slot, Var
 from tensorcse.ir.rows import Lookup, Range
 from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
@@ -20,7 +18,7 @@ from tensorcse.passes.rows.demands import shape_of
 from tensorcse.passes.rows.writer import UnwritableError, Writer
 from tensorcse.targets.torch import demands
 from tensorcse.targets.torch.pieces import constant
-from tensorcse.targets.torch.traced_numbers import TracedNumbers
+from tensorcse.targets.torch.tracer import Tracer
 
 
 def strides_of(atom: Atom) -> Shape:
@@ -32,20 +30,14 @@ def overlapping_axes(atom: Atom) -> list[int]:
     return [axis for axis, stride in strides if stride == 0 and shape_of(atom)[axis] not in (0, 1)]
 
 
-class _Tracer(Builder):
+class _TracedCalls(Builder):
     """Gives each call its fake value and its types, and the place of `origin` in the model."""
 
     origin: Binding
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module.main.params)
-        assert isinstance(module.dialect, AtenDialect)
-        self._schemas, self._mode = (
-            module.dialect.schemas,
-            fake_values.find_mode(module.origin.graph),
-        )
-        self._types, self._traced = TypeReader.of(module.main), TracedNumbers(module.main)
-        self.values: dict[Atom, Any] = {}
+    def __init__(self, tracer: Tracer, *, guarded: bool) -> None:
+        super().__init__(tracer.params)
+        self._tracer, self._guarded = tracer, guarded
 
     def call(
         self, op: str, type: Type = UNKNOWN, bodies: Sequence[Body] = (), /, **arguments: Any
@@ -54,64 +46,20 @@ class _Tracer(Builder):
         binding = self.bindings[-1]
         if phase := self.origin.attrs.get(calls.PHASE):
             binding.attrs = {**binding.attrs, calls.PHASE: phase}
-        given, value = self.trace(binding)
-        items = value if isinstance(value, SEVERAL) else [value]
-        binding.results = [Var(self._types.type(item)) for item in items]
-        self.values.update(zip(binding.defines(), items, strict=True))
-        types = tuple(atom.type for atom in binding.uses())
-        binding.origin = Origin(self.origin.origin.node, op, binding.attrs, types, given, value)
-        return binding.defines()[0]
-
-    def retype(self, binding: Binding) -> None:
-        _, value = self.trace(binding)
-        items = value if isinstance(value, SEVERAL) else [value]
-        for var, item in zip(binding.defines(), items, strict=True):
-            self.values[var] = item
-            var.type = var.type._replace(layout=self._types.type(item).layout)
-
-    def trace(self, binding: Binding) -> tuple[tuple[Any, ...], Any]:
-        schema, target = self._schemas[binding.op], find_target(binding.op)
-        assert target is not None
-        with fake_values.tracing(self._mode):
-            given = tuple(map(self._value, binding.uses()))
-            encoded = calls.given_arguments(binding, schema).items()
-            named = {name: calls.decode(value, given, sequence=list) for name, value in encoded}
-            return given, target(**named) if schema else target(*named.values())
-
-    def _value(self, atom: Atom) -> Any:
-        if atom not in self.values:
-            value = atom.origin.meta.get("val") if atom.origin is not None else None
-            self.values[atom] = value if self._describes(value, atom) else self._like(atom.type)
-        return self.values[atom]
-
-    def _describes(self, value: object, atom: Atom) -> bool:
-        """A value on fewer rows still has the node of the whole."""
-        if isinstance(value, torch.Tensor):
-            return self._types.type(value) == atom.type or not self._knows(atom.type)
-        return value is not None
-
-    def _knows(self, type: Type) -> bool:
-        return all(map(self.can_compute, type.shape or ()))
-
-    def _like(self, type: Type) -> Any:
-        number = self._traced.number
-        if type.layout == layouts.NUMBER and type.contents:
-            return number(type.contents[0])
-        if not isinstance(layout := type.layout, layouts.Strided):
-            raise UnwritableError
-        shape, strides = ([*map(number, each or ())] for each in (type.shape, layout.strides))
-        dtype = getattr(torch, str(type.dtype))
-        return torch.empty_strided(shape, strides, dtype=dtype, device=layout.device)
+        self._tracer.add(binding, self.origin.origin.node)
+        result = binding.defines()[0]
+        if not self._guarded:  # min(n, 1) is traced as 1, though n may be 0
+            result.type = result.type._replace(contents=None)
+        return result
 
 
 class AtenWriter(Writer):
     """The values in `exact` keep their strides. Others keep the order of their axes in memory."""
 
-    def __init__(self, module: Module, kind: Runtime, exact: Set[Atom]) -> None:
-        assert isinstance(module.dialect, AtenDialect)
-        self._function, self._dialect, self._kind = module.main, module.dialect, kind
-        self._exact, self._out = exact, _Tracer(module)
-        self._sample = Sample(traced_sizes(module.main))
+    def __init__(self, tracer: Tracer, sample: Sample, kind: Runtime, exact: Set[Atom]) -> None:
+        self._tracer, self._dialect, self._sample = tracer, tracer.dialect, sample
+        self._kind, self._exact = kind, exact
+        self._out = _TracedCalls(tracer, guarded=kind != "export")
         self._defined: dict[Var, Var] = {}
 
     def _call(self, op: str, /, **arguments: Any) -> Var:
@@ -131,6 +79,11 @@ class AtenWriter(Writer):
     def reshape(self, atom: Atom, shape: Shape) -> Atom:
         if shape_of(atom) == shape:
             return atom
+        if self._kind == "export" and overlapping_axes(
+            atom
+        ):  # where a dynamic size is 1, the result would overlap too
+            contiguous = constant(torch.contiguous_format)
+            atom = self._call("aten.clone.default", self=atom, memory_format=contiguous)
         return self._call("aten.reshape.default", self=atom, shape=self._numbers(shape))
 
     def expand(self, atom: Atom, shape: Shape) -> Atom:
@@ -258,6 +211,8 @@ class AtenWriter(Writer):
         if self._kind == "eager":
             return self._call("prims.copy_strided.default", a=atom, stride=stride)
         size = self._numbers(shape_of(atom))
+        if self._kind == "export":  # a slice of an empty axis has fewer rows than were traced
+            size = [self._call("aten.sym_size.int", self=atom, dim=i) for i in range(len(size))]
         empty = self._call("aten.empty_strided.default", size=size, stride=stride, **_like(atom))
         op = "aten.copy.default" if self._kind == "inductor" else "aten.copy_.default"
         return self._call(op, self=empty, src=atom)
@@ -267,19 +222,12 @@ class AtenWriter(Writer):
         self._call("operator.add", arg0=number, arg1=0)
         self._out.bindings[-1].results = [var]
 
-    def commit(self) -> None:
-        """Views of a value that has lost its gaps have other strides too."""
-        changed: set[Atom] = set()
+    def commit(self) -> set[Var]:
+        """Gives what it has defined its new layout, and returns those of which that differs."""
+        changed = {var for var, new in self._defined.items() if var.type.layout != new.type.layout}
         for var, new in self._defined.items():
-            self._out.values[var] = self._out.values[new]
-            if var.type.layout != new.type.layout:
-                var.type = var.type._replace(layout=new.type.layout)
-                changed.add(var)
-        for binding in self._function.bindings if changed else ():
-            is_plain = binding.op.startswith(tables.BUILT_IN)
-            if is_plain and not changed.isdisjoint(self._dialect.aliases(binding)):
-                self._out.retype(binding)
-                changed.update(binding.defines())
+            self._tracer.describe(var, self._tracer.value(new))
+        return changed
 
 
 def _like(atom: Atom) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Where a PyTorch program can tell that it runs on fewer rows."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from tensorcse.dialects.aten import calls, layouts, tables
@@ -16,6 +16,7 @@ from tensorcse.passes.rows.writer import Writer
 from tensorcse.plan.row_costs import RuntimeSetting
 from tensorcse.targets.torch.eager.runtime import EagerRuntime
 from tensorcse.targets.torch.row_writer import AtenWriter, overlapping_axes
+from tensorcse.targets.torch.tracer import Tracer
 
 
 class AtenSetting(RuntimeSetting):
@@ -42,7 +43,7 @@ class AtenSetting(RuntimeSetting):
         return self._model(self._module, self.sample)
 
     def writer(self) -> Writer:
-        return AtenWriter(self._module, self._kind, self._strides_matter)
+        return AtenWriter(self._tracer, self.sample, self._kind, self._strides_matter)
 
     def may_shrink(self, binding: Binding) -> bool:
         taken = (var for var in binding.defines() if var.origin is not None)
@@ -59,9 +60,19 @@ class AtenSetting(RuntimeSetting):
 
     def may_replace(self, pick: Binding) -> bool:
         (result,) = pick.defines()
-        if not self._is_plain(result) or overlapping_axes(result) or result in self._read_raw:
-            return False
-        return self._returned_views[self._bases.get(result, result)] < 2
+        return self._is_plain(result) and not (overlapping_axes(result) or result in self._read_raw)
+
+    def commit(self, writers: Sequence[Writer]) -> None:
+        """Views of a value that has lost its gaps have other strides too."""
+        changed: set[Atom] = set()
+        for writer in writers:
+            assert isinstance(writer, AtenWriter)
+            changed |= writer.commit()
+        for binding in self._function.bindings if changed else ():
+            is_plain = binding.op.startswith(tables.BUILT_IN)
+            if is_plain and not changed.isdisjoint(self._dialect.aliases(binding)):
+                self._tracer.retype(binding)
+                changed.update(binding.defines())
 
     def repeats_of_input(self, param: Atom) -> list[Place]:
         """Dynamo guards an input's strides, but not those of a gradient."""
@@ -71,16 +82,8 @@ class AtenSetting(RuntimeSetting):
         ]
 
     @cached_property
-    def _bases(self) -> dict[Atom, Atom]:
-        bases: dict[Atom, Atom] = {}
-        for binding in self._function.bindings:
-            for source in self._dialect.aliases(binding)[:1]:
-                bases.update(dict.fromkeys(binding.defines(), bases.get(source, source)))
-        return bases
-
-    @cached_property
-    def _returned_views(self) -> Counter[Atom]:
-        return Counter(self._bases.get(atom, atom) for atom in set(self._function.results))
+    def _tracer(self) -> Tracer:
+        return Tracer(self._module)
 
     @cached_property
     def _read_raw(self) -> set[Atom]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import tensorcse
 from tests.support.random_rows import (  # noqa: F401
     ENDS,
     LAYERS,
@@ -11,7 +12,7 @@ from tests.support.random_rows import (  # noqa: F401
     WIDTH,
     any_saving_pays,
 )
-from tests.support.torch_harness import compiled
+from tests.support.torch_harness import Wrapped, compiled
 
 pytestmark = pytest.mark.usefixtures("any_saving_pays")
 BACKENDS = pytest.mark.parametrize("backend", ["tensorcse_eager", "tensorcse"])
@@ -147,3 +148,33 @@ def test_only_the_last_query_of_causal_attention_needs_no_mask():
         return removed(lambda x, w: LAYERS["causal"](x, w)[:, row], *inputs())[0]
 
     assert share(-1) > 0.5 > share(-2)
+
+
+def test_an_index_into_a_broadcast_is_still_checked():
+    ours, _ = compiled(lambda x, w, i: (x[0, :1].expand(50, WIDTH) * w[0])[i])
+    with pytest.raises(IndexError):
+        ours(*inputs(), torch.tensor([100]))
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [("interleaved", "all"), ("repeated", "all"), ("doubled", "all"), ("plain", "tail")],
+)
+def test_an_exported_program_at_sizes_that_were_not_traced(start, end):
+    x, w = inputs()
+    model = Wrapped(lambda x: ENDS[end](LAYERS["block"](STARTS[start](x), w)))
+    axes = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
+    program = torch.export.export(model, (x,), dynamic_shapes=((axes,),))
+    ours, report = tensorcse.optimize(program)
+    assert report.removed_rows
+    for part in (x[:1], x[:, :3], x[:0]):
+        torch.testing.assert_close(ours.module()(part).add_(1), model(part) + 1)
+
+
+@pytest.mark.parametrize("rows", [slice(-1, None), slice(1)])
+def test_an_exported_slice_of_an_empty_axis(rows):
+    x, w = inputs()
+    model = Wrapped(lambda x: LAYERS["block"](x, w)[:, rows])
+    program = torch.export.export(model, (x,), dynamic_shapes=(({1: torch.export.Dim.AUTO},),))
+    ours, report = tensorcse.optimize(program)
+    assert report.removed_rows and ours.module()(x[:, :0]).shape == (3, 0, WIDTH)
