@@ -95,6 +95,32 @@ def attention(kernel: str, dtype: torch.dtype, scale: int) -> Built:
     return Attention(kernel, 8).to(dtype), (x, torch.randn(batch, 1, 1, length, dtype=dtype))
 
 
+class LastToken(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(*inputs)[:, -1].tanh()
+
+
+def last_query(kernel: str, dtype: torch.dtype, scale: int) -> Built:
+    """Attention runs on one query, with that row of its bias, or with no causal mask."""
+    model, inputs = attention(kernel, dtype, scale)
+    return LastToken(model), inputs
+
+
+def last_token(dtype: torch.dtype, scale: int) -> Built:
+    """Both passes of the second block run on one row of each sequence."""
+    blocks = nn.Sequential(_mlp(64, 1024), PlusMean(), nn.LayerNorm(64), _mlp(64, 1024))
+    return LastToken(blocks).to(dtype), (torch.randn(16, 128 * scale + 3, 64, dtype=dtype),)
+
+
+class PlusMean(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + x.mean(1, keepdim=True)
+
+
 def one_sequence(dtype: torch.dtype, scale: int) -> Built:
     """Only its heads can be cut, so pieces of a saved output have gaps."""
     return Attention("efficient", 8).to(dtype), (
@@ -316,6 +342,9 @@ WORKLOADS = {
     "efficient_dynamic": _trained(partial(attention, "efficient"), "50%", dynamic_axis=0),
     "checkpointed_triton": _trained(checkpointed_triton, "120MiB"),
     "experts": Workload(experts, "30%"),
+    "last_query_flash": Workload(partial(last_query, "flash"), "30%"),
+    "last_query_cudnn": Workload(partial(last_query, "cudnn"), "30%"),
+    "last_token": _trained(last_token, "50%"),
     "mutating_operator": _trained(partial(own_kernels, False), "35%"),
 }
 """The most telling come first."""

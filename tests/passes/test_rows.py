@@ -1,10 +1,14 @@
 """Rows that repeat or that nobody reads, in ONNX models."""
 
+import json
+import math
+
 import numpy as np
 import pytest
 from onnx import numpy_helper
 
 import tensorcse
+from tensorcse.driver.onnx import job
 from tensorcse.ir import sizes
 from tensorcse.ir.rows import Place, Range, range_of
 from tests.support.onnx_runs import ops, parse, run
@@ -152,3 +156,30 @@ def test_the_report_says_how_much_went_and_where():
     assert (rows.kind, rows.first, rows.last, rows.operators) == ("unread", "a", "h", 3)
     assert rows.flops == 2 * 99 * 2 * 2 * WIDTH * WIDTH
     assert "99.0% in unread rows: 3 operators, from a to h" in str(report)
+
+
+def test_a_plan_of_version_1_still_names_all_rows(tmp_path, monkeypatch):
+    body = """t = Transpose<perm=[0, 2, 1]>(x) s = MatMul(x, t) p = Softmax(s) h = MatMul(p, x)
+        y = Gather<axis=1>(h, first)"""
+    model, path = model_of(body), tmp_path / "plan.json"
+    with monkeypatch.context() as patch:
+        patch.setattr("tensorcse.passes.rows._WORTH_A_ROUND", math.inf)
+        sized = {"input_shapes": {"x": (1, 2048, WIDTH)}, "memory_budget": "50%"}
+        planned, _ = tensorcse.optimize(model, **sized, save_plan=path)
+    plan = json.loads(path.read_text()) | {"version": 1}
+    del plan["removes_rows"]
+    path.write_text(json.dumps(plan))
+    assert "Loop" in ops(planned) and tensorcse.optimize(model, plan=path)[0] == planned
+
+
+def test_rows_stay_where_the_result_would_need_more_memory(monkeypatch):
+    def harmless(runtime, *rest):
+        has_rows = all(binding.op != "Slice" for binding in runtime.module.main.bindings)
+        return judge(runtime, *rest) if has_rows else None
+
+    judge = job.harmless
+    monkeypatch.setattr(job, "harmless", harmless)
+    model = model_of(HIDDEN + "k = MatMul(r, v) s = Add(h, k) y = Gather<axis=1>(s, first)")
+    _, report = tensorcse.optimize(model)
+    assert report.merged == {"MatMul": 1} and not report.removed_rows
+    assert "Wasted rows stay" in report.notes[0]
