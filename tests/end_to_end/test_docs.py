@@ -41,6 +41,9 @@ def files(tmp_path, monkeypatch):
     Path("models").mkdir()
     for name in ("model", "whisper", "deberta", "models/model"):
         onnx.save(demo_model(), f"{name}.onnx")
+    (language_model := demo_model()).graph.output[0].name = "logits"
+    language_model.graph.node.add(op_type="Identity", input=["tags"], output=["logits"])
+    onnx.save(language_model, "gpt2.onnx")
     for name, length in {"sample": 1536, "clips": 256, "tokens": 512, "models/model": 512}.items():
         np.savez(name, input_ids=np.arange(length)[None] % 100)
 

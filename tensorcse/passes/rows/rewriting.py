@@ -39,9 +39,8 @@ class _Rewriting:
         # The indices of a pick may be computed after the rows that they choose from.
         has_indices = is_unread and any(seed.exact is None for seed in self._region.seeds)
         waiting: list[Member] = []
-        for binding in sorted(
-            {*self._members, *self._seeds, *measuring}, key=graph.slot.__getitem__
-        ):
+        edited = {*self._members, *self._seeds, *measuring}
+        for binding in sorted(edited, key=graph.slot.__getitem__):
             for atom in binding.uses():
                 if atom not in self._made:
                     out.offer(atom)

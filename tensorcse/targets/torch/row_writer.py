@@ -171,19 +171,12 @@ class AtenWriter(Writer):
             (arguments["N"],) = self._numbers(shape[:1])
         elif name in tables.SIZED:
             arguments["size"] = self._numbers(shape)
-        elif places := self._dialect.copies(binding):
-            for axis, _, outer, inner, _ in places:
+        else:
+            for axis, _, outer, inner, _ in self._dialect.copies(binding):
                 count = sizes.exact_quotient(shape[axis], outer * inner)
-                if (
-                    shape[axis] != whole[axis]
-                    and count is not None
-                    and self._is_whole(binding, arguments)
-                ):
+                if count is not None and shape[axis] != whole[axis]:
                     self._with_copies(arguments, axis, count)
         return binding.op
-
-    def _is_whole(self, binding: Binding, arguments: dict[str, Any]) -> bool:
-        return arguments.get("self", arguments.get("tensors", [None])[0]) is binding.operands[0]
 
     def _with_copies(self, arguments: dict[str, Any], axis: int, count: Size) -> None:
         (number,) = self._numbers([count])

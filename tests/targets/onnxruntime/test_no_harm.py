@@ -1,5 +1,6 @@
 """Neither simplifying nor a loose budget raises working memory in the real ONNX Runtime."""
 
+import math
 from itertools import count
 
 import numpy as np
@@ -63,6 +64,7 @@ def rows(batch, length):
     [(6, 1, 4096, True), (42, 8, 1024, True), (5, 1, 16384, False)],
 )
 def test_a_harmful_layout_gives_way(needs, monkeypatch, seed, batch, length, simpler):
+    monkeypatch.setattr("tensorcse.passes.rows._WORTH_A_ROUND", math.inf)  # Concat(x, x) is wide
     model = branches(seed)
     result, report = tensorcse.optimize(model)
     plain, _ = unjudged(model, monkeypatch)

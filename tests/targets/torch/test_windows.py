@@ -1,5 +1,6 @@
 """Random networks of convolutions and pools under a budget, against eager mode."""
 
+import math
 import random
 
 import pytest
@@ -124,6 +125,7 @@ def test_a_plan_that_leaves_rows_out_is_not_lowered(monkeypatch, modules):
 
 def test_a_piece_of_another_shape_than_planned_is_not_lowered(monkeypatch):
     monkeypatch.setattr(Window, "_resized", lambda self, binding, *_: binding)
+    monkeypatch.setattr("tensorcse.passes.rows._WORTH_A_ROUND", math.inf)  # the rows of ones repeat
     weight = torch.randn(512, 8)
     function, _ = compiled(
         lambda x: (torch.ones(256, 512).cumsum(1) * x) @ weight, options={"memory_budget": "min"}
