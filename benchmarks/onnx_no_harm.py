@@ -22,7 +22,7 @@ from models.onnx_models import OnnxWorkload
 
 BATCHES, LENGTHS = (1, 8), (128, 512, 1024)
 _MOST_MIB = 6 << 10
-_POSITIONS = {"minilm": 512, "distilbert": 512}
+_POSITIONS = {"minilm": 512, "distilbert": 512, "reranker": 512}
 _AXES: dict[str, Callable[[int], tuple[int, ...]]] = {
     "t5": lambda length: (length, length // 4),
     "bart": lambda length: (length, length // 4),
