@@ -50,7 +50,7 @@ class Checker:
         large: bool = True,
         is_edited: bool = False,
     ) -> None:
-        """With `is_edited`, `path` only names the original, and no longer holds it."""
+        """With `is_edited`, `path` only names the original, and holds another model."""
         self._large, self._path = large, None if is_edited else path
         self._original, self._on_step = original, on_step
         self._subject = f"{path or 'the model'}:"

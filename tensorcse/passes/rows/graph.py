@@ -37,7 +37,7 @@ class Setting(ABC):
     def writer(self) -> Writer: ...
 
     def may_replace(self, pick: Binding) -> bool:
-        """Whether nothing could tell that its result is no longer part of a larger tensor."""
+        """Whether its result may have storage of its own, in place of part of a larger tensor's."""
         return True
 
     def commit(self, writers: Sequence[Writer]) -> None:  # noqa: B027 - optional
