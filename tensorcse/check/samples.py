@@ -8,10 +8,11 @@ from onnx import ModelProto
 
 from tensorcse.check.comparing import has_nan
 from tensorcse.check.shapes import Relation, ShapeSpace
-from tensorcse.check.signature import Feeds, Input, Shapes, listed, require_shapes, signature_of
+from tensorcse.check.signature import Feeds, Input, Shapes, require_shapes, signature_of
 from tensorcse.check.uses import Uses
 from tensorcse.check.values import Caution, invent_values
 from tensorcse.errors import InputError
+from tensorcse.support.text import listed
 
 if TYPE_CHECKING:
     from tensorcse.targets.onnxruntime.running.session import Values

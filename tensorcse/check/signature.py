@@ -12,7 +12,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 from tensorcse.check.npz import read_npz
 from tensorcse.errors import InputError
 from tensorcse.onnx_files.reading import naming
-from tensorcse.support.text import show_shape
+from tensorcse.support.text import listed, show_shape
 
 Shapes = dict[str, tuple[int, ...]]
 Feeds = dict[str, Any]
@@ -78,12 +78,6 @@ def load_feeds(
         ]:
             raise InputError(f"has no array for the model's input {listed(missing)}")
     return feeds
-
-
-def listed(names: Iterable[str], limit: int = 8) -> str:
-    quoted = [repr(name) for name in names]
-    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
-    return (", ".join(quoted[:limit]) or "none") + more
 
 
 def _describe(value: ValueInfoProto, has_default: bool) -> Input:

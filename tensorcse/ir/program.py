@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorcse.ir.axes import Cut
 from tensorcse.ir.constants import Const
-from tensorcse.ir.types import UNKNOWN, Type
+from tensorcse.ir.types import UNKNOWN, Shape, Type
 
 if TYPE_CHECKING:
     from tensorcse.ir.dialect import Dialect
@@ -30,6 +30,10 @@ class Var:
 
 
 type Atom = Var | Const
+
+
+def shape_of(atom: Atom | None) -> Shape:
+    return (atom and atom.type.shape) or ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
 from tensorcse.errors import InputError
 from tensorcse.onnx_files.model import OnnxModel
 from tensorcse.onnx_files.reading import naming
+from tensorcse.support.text import listed
 
 Index = tuple[int | slice | None, ...]
 """As in NumPy, but None stands for the ellipsis."""
@@ -19,7 +20,6 @@ Index = tuple[int | slice | None, ...]
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
 _END = (1 << 63) - 1
 _SLICE_TAKES_OPERANDS = 10  # the opset
-_MOST_LISTED = 8
 
 
 def keeping(model: OnnxModel, wanted: str | Sequence[str]) -> OnnxModel:
@@ -53,8 +53,7 @@ def _parse(text: str, names: list[str]) -> tuple[str, Index]:
         return whole, ()
     name, bracket, rest = bare.rpartition("[")
     if (name := name.rstrip() if bracket else bare) not in names:
-        listed = ", ".join(map(repr, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
-        raise InputError(f"the model has no output {name!r}; its outputs are {listed}")
+        raise InputError(f"the model has no output {name!r}; its outputs are {listed(names)}")
     rest = unicodedata.normalize("NFKC", rest).replace("\u2212", "-").replace("\u2013", "-")
     if not rest.endswith("]"):
         raise InputError("its slice needs a closing bracket; a shell needs quotes around it")

@@ -1,6 +1,6 @@
 """Values as text for people."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _MAX_SHAPES_SHOWN = 4
 
@@ -28,6 +28,12 @@ def show_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     if len(shown) > _MAX_SHAPES_SHOWN:
         shown[_MAX_SHAPES_SHOWN - 1 :] = [f"and {len(shown) - _MAX_SHAPES_SHOWN + 1} more"]
     return ", ".join(shown) or "no inputs"
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return (", ".join(quoted[:limit]) or "none") + more
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:

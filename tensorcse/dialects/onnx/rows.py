@@ -7,7 +7,6 @@ from tensorcse.ir.rows import Lookup, Pick, Place, Range, index_of, range_of
 
 PICKING = ("Gather", "GatherElements", "GatherND", "Slice")
 COPYING = ("Concat", "ConstantOfShape", "Expand", "Tile")
-_ENDLESS = 1 << 62
 
 
 def picks(node: Node, maker: Makers) -> Pick | None:
@@ -42,7 +41,7 @@ def _slice(node: Node) -> Pick:
     source, extent = node.operand(), node.shape()[axis]
     starts, stops = (elements(node.operand(index)) for index in (1, 2))
     if starts and stops and span.step == 1:
-        is_open = isinstance(stops[0], int) and stops[0] >= _ENDLESS
+        is_open = isinstance(stops[0], int) and stops[0] >= shapes.ENDLESS
         if rows := range_of(starts[0], None if is_open else stops[0], extent):
             return Pick(source, axis, rows)
     arguments = node.operand(1), node.operand(2), span.step

@@ -16,7 +16,7 @@ from tensorcse.ir.types import Shape, Type
 
 Rule = Callable[[Node], Sequence[Type]]
 RULES: dict[str, Rule] = {}
-_ENDLESS = 1 << 62  # no tensor is this long
+ENDLESS = 1 << 62  # no tensor is this long
 
 
 def rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -288,7 +288,7 @@ def _span(node: Node, size: Size, start: Size | None, end: Size | None, step: in
             if isinstance(size, int) and start >= -size:
                 taken = range(size)[start:end:step]
                 return Span(taken.start, len(taken), step)
-            if start == step == -1 and end <= -_ENDLESS:
+            if start == step == -1 and end <= -ENDLESS:
                 return Span(size - 1, size, step)
         return Span(None, sizes.symbol(), step)
     first, last = _clamp(node, start, size), _clamp(node, end, size)
@@ -301,7 +301,7 @@ def _span(node: Node, size: Size, start: Size | None, end: Size | None, step: in
 def _clamp(node: Node, index: Size | None, size: Size) -> Size | None:
     if index is None or index == 0:
         return index
-    if isinstance(index, int) and abs(index) >= _ENDLESS:
+    if isinstance(index, int) and abs(index) >= ENDLESS:
         return size if index > 0 else 0
     if node.facts.nonnegative(index):
         return node.least(index, size)

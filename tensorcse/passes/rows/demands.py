@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from tensorcse.ir import sizes
 from tensorcse.ir.axes import Follow
 from tensorcse.ir.dialect import Dialect
-from tensorcse.ir.program import Atom, Binding
+from tensorcse.ir.program import Atom, Binding, shape_of
 from tensorcse.ir.rows import Lookup, Pick, Place, Range
 from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
@@ -158,10 +158,6 @@ def _spans(rows: Range, length: Size) -> tuple[Span, Span] | None:
 
 def _is_end(position: Size, length: Size) -> bool:
     return isinstance(position, int) or isinstance(position - length, int)
-
-
-def shape_of(atom: Atom | None) -> Shape:
-    return (atom and atom.type.shape) or ()
 
 
 def upstream(dialect: Dialect, binding: Binding, demand: Demand) -> Member | None:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from functools import cached_property
 
 from tensorcse.ir import sizes
-from tensorcse.ir.program import Atom, Binding, Var
+from tensorcse.ir.program import Atom, Binding, Var, shape_of
 from tensorcse.ir.rows import Lookup, Place, Range
 from tensorcse.ir.types import Shape
-from tensorcse.passes.rows.demands import ONE_COPY, Demand, Member, Seed, Shrinking, Span, shape_of
+from tensorcse.passes.rows.demands import ONE_COPY, Demand, Member, Seed, Shrinking, Span
 from tensorcse.passes.rows.graph import Graph
 from tensorcse.passes.rows.writer import UnwritableError, Writer
 

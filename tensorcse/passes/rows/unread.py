@@ -8,14 +8,13 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tensorcse.ir.program import Atom, Binding
+from tensorcse.ir.program import Atom, Binding, shape_of
 from tensorcse.passes.rows.demands import (
     Demand,
     Member,
     Seed,
     Shrinking,
     seed_of,
-    shape_of,
     upstream,
 )
 from tensorcse.passes.rows.graph import Graph

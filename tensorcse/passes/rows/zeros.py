@@ -9,7 +9,7 @@ The backward pass then reads only those rows of x, so the forward pass may drop 
 
 from collections.abc import Iterator
 
-from tensorcse.ir.program import Atom, Binding
+from tensorcse.ir.program import Atom, Binding, shape_of
 from tensorcse.passes.rows.demands import (
     Demand,
     Member,
@@ -17,7 +17,6 @@ from tensorcse.passes.rows.demands import (
     Shrinking,
     downstream,
     seed_of,
-    shape_of,
 )
 from tensorcse.passes.rows.graph import Graph
 from tensorcse.passes.rows.selection import best_start, connected

@@ -7,13 +7,13 @@ import torch
 from tensorcse.dialects.aten import layouts
 from tensorcse.dialects.aten.building import Builder, Number
 from tensorcse.ir.axes import Cut
-from tensorcse.ir.program import Atom, Function, Opaque, Var
+from tensorcse.ir.program import Atom, Function, Opaque, Var, shape_of
 from tensorcse.ir.regions import Region
 from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import Type
 from tensorcse.targets.torch import demands
-from tensorcse.targets.torch.windows import Window, shape_of, verify_cover
+from tensorcse.targets.torch.windows import Window, verify_cover
 
 
 class Pieces:

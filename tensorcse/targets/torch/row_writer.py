@@ -9,12 +9,11 @@ from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
 from tensorcse.importers.fx import Runtime
 from tensorcse.ir import sizes
-from tensorcse.ir.program import Atom, Binding, Body, Slot, Var
+from tensorcse.ir.program import Atom, Binding, Body, Slot, Var, shape_of
 from tensorcse.ir.rows import Lookup, Range
 from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
 from tensorcse.ir.types import UNKNOWN, Shape, Type
-from tensorcse.passes.rows.demands import shape_of
 from tensorcse.passes.rows.writer import UnwritableError, Writer
 from tensorcse.targets.torch import demands
 from tensorcse.targets.torch.pieces import constant

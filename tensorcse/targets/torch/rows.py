@@ -8,10 +8,9 @@ from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.importers.fx import Runtime
 from tensorcse.importers.fx_types import traced_sizes
-from tensorcse.ir.program import Atom, Binding, Module
+from tensorcse.ir.program import Atom, Binding, Module, shape_of
 from tensorcse.ir.rows import Place
 from tensorcse.ir.sample import Sample
-from tensorcse.passes.rows.demands import shape_of
 from tensorcse.passes.rows.writer import Writer
 from tensorcse.plan.row_costs import RuntimeSetting
 from tensorcse.targets.torch.eager.runtime import EagerRuntime

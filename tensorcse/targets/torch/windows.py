@@ -8,11 +8,11 @@ from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.ir import sizes
 from tensorcse.ir.axes import Cut
-from tensorcse.ir.program import Atom, Binding, Function, Slot, Var
+from tensorcse.ir.program import Atom, Binding, Function, Slot, Var, shape_of
 from tensorcse.ir.regions import CoverageError, Region, Tiling
 from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
-from tensorcse.ir.types import Shape, Type
+from tensorcse.ir.types import Type
 
 
 def windows(tiling: Tiling, least_units: int, *, disjoint: bool = False) -> list[Window]:
@@ -138,7 +138,3 @@ def reading_all(bindings: list[Binding], results: Sequence[Atom]) -> Function:
     read = dict.fromkeys(atom for binding in bindings for atom in binding.uses())
     params = [atom for atom in read if isinstance(atom, Var) and atom not in made]
     return Function(params, bindings, list(results))
-
-
-def shape_of(atom: Atom) -> Shape:
-    return atom.type.shape or ()

@@ -10,12 +10,11 @@ from tensorcse.dialects.onnx.code import Code, Number, scalar
 from tensorcse.dialects.onnx.node import elements, known
 from tensorcse.ir import sizes
 from tensorcse.ir.facts import Facts
-from tensorcse.ir.program import Atom, Binding, Module, Var
+from tensorcse.ir.program import Atom, Binding, Module, Var, shape_of
 from tensorcse.ir.rows import Lookup, Range
 from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Factor, Size, Symbol
 from tensorcse.ir.types import Shape, Type
-from tensorcse.passes.rows.demands import shape_of
 from tensorcse.passes.rows.writer import UnwritableError, Writer
 from tensorcse.plan.row_costs import RuntimeSetting
 from tensorcse.targets.onnxruntime.lowering.assumptions import input_sizes

@@ -9,7 +9,7 @@ from tensorcse.dialects.aten import AtenDialect, calls, fake_values, layouts, ta
 from tensorcse.dialects.aten.building import Builder
 from tensorcse.dialects.aten.calls import operator_name
 from tensorcse.ir.axes import Cut
-from tensorcse.ir.program import Atom, Binding, Function, Module, Var, boundary_of
+from tensorcse.ir.program import Atom, Binding, Function, Module, Var, boundary_of, shape_of
 from tensorcse.ir.regions import Region, Tiled, has_sums
 from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
@@ -22,7 +22,7 @@ from tensorcse.targets.torch.eager import estimated_workspaces, measured_workspa
 from tensorcse.targets.torch.eager.estimated_workspaces import has_gaps
 from tensorcse.targets.torch.pieces import Pieces
 from tensorcse.targets.torch.traced_numbers import TracedNumbers
-from tensorcse.targets.torch.windows import Window, shape_of, windows
+from tensorcse.targets.torch.windows import Window, windows
 
 _HEAP_BYTES = 31 << 20  # from 32 MiB on, glibc maps each block anew, and every page faults
 _LOOKUPS = tables.names("aten", "_unsafe_index embedding gather index index_select")

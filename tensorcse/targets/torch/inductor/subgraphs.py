@@ -9,7 +9,7 @@ from tensorcse.dialects.aten import calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder, Number
 from tensorcse.importers.fx import RETURNS
 from tensorcse.ir.axes import Cut
-from tensorcse.ir.program import Atom, Binding, Body, Function, Opaque, Slot, Var
+from tensorcse.ir.program import Atom, Binding, Body, Function, Opaque, Slot, Var, shape_of
 from tensorcse.ir.regions import Region
 from tensorcse.ir.sample import Sample
 from tensorcse.ir.sizes import Size
@@ -18,7 +18,7 @@ from tensorcse.support import torch_private
 from tensorcse.targets.torch import demands
 from tensorcse.targets.torch.inductor.ops import CALLED, DENSE, ROWS
 from tensorcse.targets.torch.pieces import Pieces, constant
-from tensorcse.targets.torch.windows import Window, reading_all, shape_of
+from tensorcse.targets.torch.windows import Window, reading_all
 
 _ = torch_private.inductor_prims  # registers operators that its graphs hold
 

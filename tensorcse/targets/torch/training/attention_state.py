@@ -9,10 +9,9 @@ import torch
 
 from tensorcse.dialects.aten import AtenDialect, calls, layouts, tables
 from tensorcse.dialects.aten.building import Builder
-from tensorcse.ir.program import Atom, Binding, Function, Var
+from tensorcse.ir.program import Atom, Binding, Function, Var, shape_of
 from tensorcse.passes.lifting import rewire
 from tensorcse.targets.torch.pieces import constant
-from tensorcse.targets.torch.windows import shape_of
 
 
 def without_idle_state(joint: Function, dialect: AtenDialect) -> list[Binding]:
